@@ -1,0 +1,103 @@
+"""Dtypes by name, their limits, and conversion of arrays by value."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .errors import Error
+
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+SIGNED = ("int8", "int16", "int32", "int64")
+UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+INTEGERS = (*SIGNED, *UNSIGNED)
+ALL = (*FLOATS, *INTEGERS, "bool")
+
+_NAMES = {
+    **{name: name for name in ALL},
+    **dict.fromkeys(["fp16", "f16", "half"], "float16"),
+    **dict.fromkeys(["bf16"], "bfloat16"),
+    **dict.fromkeys(["fp32", "f32", "float", "single"], "float32"),
+    **dict.fromkeys(["fp64", "f64", "double"], "float64"),
+}
+
+
+def parse(dtype: Any) -> str:
+    """Return the canonical name of a NumPy dtype, or of a dtype's name in any case."""
+    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype)
+    try:
+        return _NAMES[name.strip().lower()]
+    except KeyError:
+        raise Error(f"unknown dtype {dtype!r}; the dtypes are {', '.join(ALL)}") from None
+
+
+def is_float(dtype: str | np.dtype) -> bool:
+    return "float" in (dtype if isinstance(dtype, str) else dtype.type.__name__)
+
+
+def limits(dtype: str) -> tuple[float, float]:
+    """The lowest and the highest finite value."""
+    if dtype == "bool":
+        return 0, 1
+    if is_float(dtype):
+        return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def extremes(dtype: str) -> tuple[float, float]:
+    """The values that nothing lies below or above."""
+    return (-math.inf, math.inf) if is_float(dtype) else limits(dtype)
+
+
+def epsilon(dtype: str) -> float:
+    return float(ml_dtypes.finfo(dtype).eps)
+
+
+def smallest_normal(dtype: str) -> float:
+    return float(ml_dtypes.finfo(dtype).smallest_normal)
+
+
+def convert(array: Any, dtype: str) -> np.ndarray:
+    """Convert as a cast in the graph does: round to a float, truncate to an integer."""
+    with np.errstate(all="ignore"):
+        return np.asarray(array).astype(dtype, copy=False)
+
+
+def widen(array: np.ndarray) -> np.ndarray:
+    return convert(array, "float64") if is_float(array.dtype) else array
+
+
+def overflows(array: np.ndarray, dtype: str) -> np.ndarray:
+    """Which elements lie outside `dtype`. A float dtype holds infinities and NaN."""
+    array = widen(array)
+    if is_float(dtype):
+        return np.isfinite(array) & np.isinf(convert(array, dtype))
+    low, high = limits(dtype)
+    if not is_float(array.dtype):
+        array = array.astype("uint8") if array.dtype == bool else array
+        return (array < low) | (array > high)
+    # high + 1 is a power of two, which float64 holds, as it does not hold int64's maximum.
+    return ~((np.trunc(array) >= low) & (array < float(high + 1)))
+
+
+def saturate(array: np.ndarray, dtype: str) -> np.ndarray:
+    """Convert, with the nearest limit for what lies outside `dtype`, and 0 for an integer's NaN."""
+    if dtype == "bool":
+        return convert(array, dtype)
+    outside, array = overflows(array, dtype), widen(array)
+    low, high = (np.array(limit, dtype) for limit in limits(dtype))
+    inside = convert(np.where(outside, np.zeros_like(array), array), dtype)
+    return np.where(outside & (array < 0), low, np.where(outside & (array > 0), high, inside))
+
+
+def holds(dtype: str, array: np.ndarray) -> bool:
+    """Whether `dtype` keeps every element: an integer exactly, a float to its usual precision."""
+    if overflows(array, dtype).any():
+        return False
+    array = widen(array)
+    kept = widen(convert(array, dtype))
+    if not is_float(dtype):
+        return bool((kept == array).all())
+    return bool(np.allclose(kept, array, rtol=epsilon(dtype), atol=0, equal_nan=True))

@@ -1,0 +1,55 @@
+"""Which TVM is installed, and what differs between its versions."""
+
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+import tvm
+
+from ..errors import Error
+
+_IR_OF_RELEASE = {"0.19": "relay", "0.26": "relax", "0.27": "relax"}
+
+
+def ir_of(version: str) -> str:
+    """The IR that we use in this version of TVM."""
+    try:
+        return _IR_OF_RELEASE[".".join(version.split(".")[:2])]
+    except KeyError:
+        raise Error(
+            f"TVM {version} is not supported: use 0.19 for Relay, or 0.26 or 0.27 for Relax"
+        ) from None
+
+
+IR = ir_of(tvm.__version__)
+
+
+def to_tensor(array: np.ndarray) -> Any:
+    """Copy an array into a TVM tensor of the same dtype."""
+    empty = tvm.nd.empty if IR == "relay" else tvm.runtime.empty
+    return empty(array.shape, array.dtype.name).copyfrom(array)
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    """Copy a TVM tensor into an array of the same dtype; Relay hands out bfloat16 as bits."""
+    return tensor.numpy().view(str(tensor.dtype))
+
+
+class _Memory:
+    """A tensor's bytes as NumPy's array interface, which keeps the tensor alive."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tuple(map(int, tensor.shape)),
+            "typestr": f"|V{np.dtype(str(tensor.dtype)).itemsize}",
+            "data": (tensor.handle.contents.data if IR == "relay" else tensor.data_ptr(), True),
+        }
+
+
+def view(tensor: Any) -> np.ndarray:
+    """A read-only array over a constant's memory, so that reading a module copies no weights."""
+    if 0 in tensor.shape or not str(tensor.device).startswith("cpu"):
+        return to_numpy(tensor)
+    return np.asarray(_Memory(tensor)).view(str(tensor.dtype))
