@@ -1,0 +1,62 @@
+"""The shape functions that Relay's VM needs for symbolic dimensions and TVM 0.19 lacks."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from tvm import relay, te, tir
+from tvm.relay.backend.te_compiler import get_valid_implementations
+from tvm.relay.op._reduce import reduce_shape_func
+from tvm.relay.op._tensor import elemwise_shape_func
+from tvm.target import Target
+
+# Ops that are lowered to others before shapes matter (layer_norm, qnn.*) need no entry.
+_SHAPE_OF_FIRST_INPUT = """
+    abs acos acosh asin asinh atan atanh cos cosh erf fixed_point_multiply
+    fixed_point_multiply_per_axis isfinite isinf isnan log10 matrix_set_diag nn.log_softmax nn.lrn
+    reinterpret reverse reverse_sequence sequence_mask sign sin sinh trilu trunc
+    annotation.stop_fusion
+""".split()
+_SHAPE_OF_COMPUTE = """
+    einsum image.resize3d nn.adaptive_avg_pool1d nn.adaptive_avg_pool2d nn.adaptive_avg_pool3d
+    nn.adaptive_max_pool1d nn.adaptive_max_pool2d nn.adaptive_max_pool3d nn.avg_pool1d
+    nn.avg_pool3d nn.conv3d_transpose nn.depth_to_space nn.max_pool1d nn.max_pool3d
+    nn.space_to_depth nn.upsampling nn.upsampling3d slice_like
+""".split()
+
+
+def missing_attributes() -> Iterator[tuple[str, str, Any]]:
+    """The op attributes to set, as (op, key, value)."""
+    functions: dict[str, Callable[..., Any]] = {
+        **dict.fromkeys(_SHAPE_OF_FIRST_INPUT, elemwise_shape_func),
+        **{name: partial(_shape_of_compute, name) for name in _SHAPE_OF_COMPUTE},
+        "any": reduce_shape_func,
+    }
+    for name, function in functions.items():
+        if relay.op.get(name).get_attr("FShapeFunc") is None:
+            yield name, "FShapeFunc", function
+            yield name, "TShapeDataDependent", [tir.IntImm("int32", 0)]
+
+
+def _shape_of_compute(name: str, attrs: Any, shapes: Any, _ranks: Any) -> list[Any]:
+    """Run the op's own compute on symbolic inputs, and read the shape of its result."""
+    sizes = [[te.size_var("size") for _ in range(int(shape.shape[0]))] for shape in shapes]
+    inputs = [te.placeholder(shape) for shape in sizes]
+    types = relay.TensorType(sizes[0])
+    op = relay.op.get(name)
+    implementation = get_valid_implementations(op, attrs, inputs, types, Target("llvm"))[0]
+    (result,) = implementation.compute(attrs, inputs, types)
+    actual = {
+        size: shape[axis].astype(size.dtype)
+        for shape, variables in zip(shapes, sizes)
+        for axis, size in enumerate(variables)
+    }
+
+    def dimension(axis: Any) -> Any:
+        value = tir.const(0, "int64")
+        for index, size in enumerate(result.shape):
+            size = tir.stmt_functor.substitute(size, actual).astype("int64")
+            value = tir.Select(axis == index, size, value)
+        return value
+
+    return [te.compute((len(result.shape),), dimension, name="shape")]
