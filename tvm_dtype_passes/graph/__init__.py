@@ -1,0 +1,1 @@
+"""The neutral form of a module, in which every decision is made. Imports no TVM."""

@@ -1,0 +1,134 @@
+"""Building graphs: `with Builder() as builder:` collects what `op.add(x, y)` and `x + y` emit."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..errors import Error
+from ..ops.shapes import SHAPES
+from ..ops.signatures import SIGNATURES
+from . import dims
+from .graph import Graph, Node, Value, defined_symbols
+
+_current: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+
+class Builder:
+    """The nodes of one function, or of one branch of the graph that is being built."""
+
+    def __init__(self, *, branch: bool = False) -> None:
+        self.nodes: list[Node] = []
+        self.casts: ChainMap[tuple[Value, str], Value]
+        self.casts = current().casts.new_child() if branch else ChainMap()
+
+    def __enter__(self) -> Builder:
+        self._outer = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._outer)
+
+    def finish(self, inputs: Sequence[Value], outputs: Sequence[Value], **fields: Any) -> Graph:
+        """The graph, without the nodes that its outputs do not need."""
+        definers: dict[dims.Symbol, Node | None] = {d: None for v in inputs for d in v.shape}
+        for node in self.nodes:
+            for symbol in defined_symbols(node):
+                definers.setdefault(symbol, node)
+        needed = {value.producer for value in outputs}
+        for node in reversed(self.nodes):
+            if node in needed or not node.pure:
+                needed.update([node, *(value.producer for value in node.uses())])
+                needed.update(definers.get(symbol) for symbol in symbols_of(node))
+        nodes = [node for node in self.nodes if node in needed]
+        return Graph(list(inputs), nodes, list(outputs), **fields)
+
+
+def symbols_of(node: Node) -> set[dims.Symbol]:
+    """The symbols that a node, or any in its regions, mentions."""
+    shapes = [value.shape for value in (*node.inputs, *node.outputs)]
+    inner = (symbols_of(inner) for region in node.regions for inner in region.nodes)
+    return dims.symbols_in([*node.attrs.values(), *shapes]).union(*inner)
+
+
+def current() -> Builder:
+    builder = _current.get()
+    assert builder, "nodes are emitted inside `with Builder()`"
+    return builder
+
+
+def append(node: Node) -> list[Value]:
+    current().nodes.append(node)
+    return node.outputs
+
+
+def constant(data: Any, dtype: str | None = None, name: str = "") -> Value:
+    array = np.asarray(data) if dtype is None else dtypes.convert(data, dtype)
+    return Value(array.dtype.name, array.shape, name, constant=array)
+
+
+def emit(name: str, *operands: Any, dtype: str | None = None, **attrs: Any) -> Any:
+    """Add a node, and return its result, or a tuple of them.
+
+    A number or an array among the operands becomes a constant of the data's dtype. `dtype` is
+    that of the result, for ops that declare theirs.
+    """
+    signature = SIGNATURES[name]
+    roles = signature.roles(len(operands))
+    data = [x for x, role in zip(operands, roles) if role != "i" and isinstance(x, Value)]
+    if len({value.dtype for value in data}) > 1:
+        raise Error(f"{name} needs operands of one dtype, not {' and '.join(map(repr, data))}")
+    data_dtype = data[0].dtype if data else dtype
+    inputs = [
+        x if isinstance(x, Value) else constant(x, None if role == "i" else data_dtype)
+        for x, role in zip(operands, roles)
+    ]
+    attrs = signature.defaults | attrs
+    shape = tuple(map(dims.normal, SHAPES[name](*(value.shape for value in inputs), **attrs)))
+    if any(isinstance(dim, int) and dim < 0 for dim in shape):
+        raise Error(f"{name} would have the shape {shape}")
+    results = signature.result_dtypes(data_dtype or inputs[-1].dtype, dtype)
+    outputs = append(Node(name, inputs, [Value(result, shape) for result in results], attrs))
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+class _Ops:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(emit, name)
+
+
+op = _Ops()
+
+
+def branch(condition: Value, *arms: Callable[[], Sequence[Value]]) -> list[Value]:
+    """Add an "if" that runs the first arm where the scalar `condition` holds, else the second."""
+    regions = []
+    for arm in arms:
+        with Builder(branch=True) as builder:
+            regions.append(builder.finish([], arm()))
+    first, second = (region.outputs for region in regions)
+    if [(v.dtype, v.rank) for v in first] != [(v.dtype, v.rank) for v in second]:
+        raise Error(f"the branches return different types: {first} and {second}")
+    outputs = [
+        Value(a.dtype, tuple(m if m == n else dims.fresh() for m, n in zip(a.shape, b.shape)))
+        for a, b in zip(first, second)
+    ]
+    return append(Node("if", [condition], outputs, regions=regions))
+
+
+def call(function: str, arguments: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+    """Add a call of the program's `function`, whose results have the types of `results`."""
+    outputs = [Value(result.dtype, result.shape) for result in results]
+    return append(Node("call", list(arguments), outputs, {"function": function}))
+
+
+def repeat(node: Node, inputs: Sequence[Value], results: Sequence[str]) -> list[Value]:
+    """Add `node` again, on other inputs and with results of other dtypes."""
+    outputs = [Value(dtype, value.shape) for dtype, value in zip(results, node.outputs)]
+    return append(Node(**vars(node) | {"inputs": list(inputs), "outputs": outputs}))

@@ -1,0 +1,80 @@
+"""The one source of the casts that we insert. It steers round those that TVM gets wrong."""
+
+import math
+
+from .. import dtypes
+from .builder import constant, current, op
+from .graph import Node, Value
+
+_FLOAT32_ULP = 2.0**-23
+
+
+def cast(value: Value, dtype: str, *, plain_nans: bool = False) -> Value:
+    """Return `value` as `dtype`. A constant is converted now, and no cast is made twice.
+
+    `plain_nans` promises that any NaN in `value` is one that bfloat16 can spell.
+    """
+    if value.dtype == dtype:
+        return value
+    casts = current().casts
+    if (value, dtype) not in casts:
+        if value.constant is not None:
+            casts[value, dtype] = constant(value.constant, dtype)
+        else:
+            start = len(current().nodes)
+            casts[value, dtype] = _convert(value, dtype, plain_nans)
+            for node in current().nodes[start:]:
+                node.inserted = True
+    return casts[value, dtype]
+
+
+def explicit_cast(value: Value, dtype: str) -> Value:
+    """A cast that is part of what the model means, so that the interpreter rounds at it too."""
+    if value.dtype == dtype or value.constant is not None:
+        return cast(value, dtype)
+    result = cast(value, dtype)
+    del current().casts[value, dtype]
+    assert result.producer
+    result.producer.inserted = False
+    return result
+
+
+def is_faulty(node: Node) -> bool:
+    """Whether TVM would get this cast wrong as it stands."""
+    (value,), dtype = node.inputs, node.output.dtype
+    if node.inserted or value.dtype == dtype:
+        return False
+    if (value.dtype, dtype) == ("float32", "bfloat16"):
+        return not (value.producer and value.producer.inserted and value.producer.op == "where")
+    return (
+        (dtypes.is_float(value.dtype) and dtype == "bool")
+        or (value.dtype, dtype) == ("float64", "float16")
+        or ("bfloat16" in (value.dtype, dtype) and "float32" not in (value.dtype, dtype))
+    )
+
+
+def _convert(value: Value, dtype: str, plain_nans: bool) -> Value:
+    if value.dtype == "bfloat16" and dtype != "float32":
+        return _convert(cast(value, "float32"), dtype, plain_nans)
+    if dtype == "bool" and dtypes.is_float(value.dtype):
+        return ~op.equal(value, 0)  # TVM's own cast, and its `!=`, make NaN false
+    if value.dtype == "float64" and dtype == "float16":
+        value = _round_to_float32_off_ties(value)
+    if dtype == "bfloat16":
+        value = cast(value, "float32")
+        if not plain_nans:  # TVM rounds a NaN's payload, which can carry over into inf or -0
+            value = op.where(op.isnan(value), math.nan, value)
+    return op.cast(value, dtype=dtype)
+
+
+def _round_to_float32_off_ties(value: Value) -> Value:
+    """float64 to float32, so that rounding on to float16 gives what one rounding would.
+
+    Two roundings differ from one only where the first lands on a tie of the second. A tie has
+    twelve significant bits, so such a result is moved a step back towards the true value.
+    """
+    rounded = op.cast(op.cast(value, dtype="float32"), dtype="float64")
+    spread = rounded * (2.0**41 + 1)  # Veltkamp's split leaves the leading twelve bits
+    may_tie = op.equal(spread - (spread - rounded), rounded)
+    step = op.sign(value - rounded) * op.abs(rounded) * _FLOAT32_ULP
+    return op.cast(op.where(may_tie, rounded + step, rounded), dtype="float32")

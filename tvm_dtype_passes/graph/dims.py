@@ -1,0 +1,120 @@
+"""Dimensions: an int, or a SymPy expression over sizes that are known only at run time."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import sympy
+
+Symbol: TypeAlias = Any
+Dim: TypeAlias = Any
+Shape: TypeAlias = tuple[Dim, ...]
+T = TypeVar("T")
+
+
+def symbol(name: str) -> Symbol:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def fresh(hint: str = "n") -> Symbol:
+    """A symbol that equals no other."""
+    return sympy.Dummy(hint, integer=True, nonnegative=True)
+
+
+def is_symbol(dim: Dim) -> bool:
+    return isinstance(dim, sympy.Symbol)
+
+
+def is_static(dims: Iterable[Dim]) -> bool:
+    return all(isinstance(dim, int) for dim in dims)
+
+
+def normal(dim: Dim) -> Dim:
+    """One spelling for equal dimensions, and an int for a number."""
+    if isinstance(dim, sympy.Expr):
+        dim = dim.expand()
+        return int(dim) if dim.is_number else dim
+    return int(dim)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return min(a, b) if is_static((a, b)) else normal(sympy.Min(a, b))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return max(a, b) if is_static((a, b)) else normal(sympy.Max(a, b))
+
+
+def size(dims: Iterable[Dim]) -> Dim:
+    return normal(math.prod(dims))
+
+
+def symbols_in(item: Any) -> set[Symbol]:
+    """The symbols of a dimension, or of nested sequences of them."""
+    if isinstance(item, tuple | list):
+        return set().union(*map(symbols_in, item))
+    return item.free_symbols if isinstance(item, sympy.Expr) else set()
+
+
+def substitute(item: Any, sizes: Mapping[Symbol, Dim]) -> Any:
+    """Replace the symbols of a dimension, or of nested tuples of them."""
+    if isinstance(item, tuple):
+        return tuple(substitute(part, sizes) for part in item)
+    return normal(item.xreplace(sizes)) if isinstance(item, sympy.Expr) else item
+
+
+def slice_bounds(length: Dim, start: Dim | None, stop: Dim | None, step: int) -> tuple[Dim, Dim]:
+    """The first index and the element count of `x[start:stop:step]`."""
+    if is_static(bound for bound in (length, start, stop) if bound is not None):
+        indices = range(length)[start:stop:step]
+        return indices.start if indices else 0, len(indices)
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamp(bound: Dim | None, default: Dim) -> Dim:
+        if bound is None:
+            return default
+        if isinstance(bound, int) and abs(bound) >= 2**31 - 1:  # exporters' "to the end"
+            return high if bound > 0 else low
+        from_end = -maximum(-1, minimum(bound, 0))  # 1 for a negative bound, else 0
+        return minimum(maximum(normal(bound + from_end * length), low), high)
+
+    first, last = (low, high) if step > 0 else (high, low)
+    first, last = clamp(start, first), clamp(stop, last)
+    span = normal(last - first if step > 0 else first - last)
+    count = maximum(normal((span + abs(step) - 1) // abs(step)), 0)
+    # A fixed index is taken to exist, so that x[:, 0] and x[:, -1] keep a static size.
+    if isinstance(start, int) and isinstance(stop, int) and step == 1:
+        if (start, stop) == (0, 1) or (start == -1 and stop >= 2**31 - 1):
+            return normal(start * (1 - length)), 1
+    return normal(first), count
+
+
+def translate(dim: Dim, leaf: Callable[[Dim], T], combine: Callable[[str, T, T], T]) -> T:
+    """Rebuild a dimension from its ints and symbols, with integer ops by their neutral names."""
+
+    def visit(part: Dim) -> T:
+        if isinstance(part, int | sympy.Integer | sympy.Symbol):
+            return leaf(normal(part))
+        fraction = part.args[0] if isinstance(part, sympy.floor) else part
+        numerator, denominator = fraction.as_numer_denom()
+        if denominator != 1:
+            return combine("floor_divide", visit(numerator), visit(denominator))
+        if isinstance(part, sympy.floor):
+            return visit(numerator)
+        if isinstance(part, sympy.Pow):
+            name, operands = "multiply", [part.base] * int(part.exp)
+        else:
+            name, operands = _OPS[type(part)], part.args
+        return functools.reduce(functools.partial(combine, name), map(visit, operands))
+
+    return visit(dim)
+
+
+_OPS = {
+    sympy.Add: "add",
+    sympy.Mul: "multiply",
+    sympy.Min: "minimum",
+    sympy.Max: "maximum",
+    sympy.Mod: "floor_mod",
+}

@@ -1,0 +1,71 @@
+"""Shorthand for reshaping and indexing while building a graph, with symbolic sizes too."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ..errors import Error
+from . import dims
+from .builder import constant, op
+from .dims import Dim
+from .graph import Value
+
+
+def reshape(x: Value, shape: Iterable[Dim]) -> Value:
+    """As `np.reshape`: one dimension may be -1."""
+    shape = tuple(map(dims.normal, shape))
+    if -1 in shape:
+        rest = dims.size(dim for dim in shape if dim != -1)
+        if rest == 0 or shape.count(-1) > 1:
+            raise Error(f"cannot reshape {x} to {shape}")
+        shape = tuple(dims.normal(dims.size(x.shape) // rest) if d == -1 else d for d in shape)
+    if shape == x.shape:
+        return x
+    if x.constant is not None and dims.is_static(shape) and dims.size(shape) == x.constant.size:
+        return constant(x.constant.reshape(shape))
+    return op.reshape(x, shape=shape)
+
+
+def along(x: Value, axes: Sequence[int], rank: int) -> Value:
+    """Reshape `x` so that it broadcasts along `axes` of a tensor of `rank`."""
+    sizes = dict(zip(axes, x.shape))
+    return reshape(x, [sizes.get(axis, 1) for axis in range(rank)])
+
+
+def broadcast(x: Value, shape: Iterable[Dim]) -> Value:
+    shape = tuple(map(dims.normal, shape))
+    return x if shape == x.shape else op.broadcast_to(x, shape=shape)
+
+
+def permute(x: Value, axes: Iterable[int]) -> Value:
+    axes = tuple(axes)
+    return x if axes == tuple(range(x.rank)) else op.transpose(x, axes=axes)
+
+
+def narrow(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
+    """`count` elements along `axis`, from `start` on. They must exist."""
+    start, count = dims.normal(start), dims.normal(count)
+    if (start, count, step) == (0, x.shape[axis], 1):
+        return x
+    return op.slice(x, axes=(axis % x.rank,), starts=(start,), counts=(count,), steps=(step,))
+
+
+def scalar(dim: Dim) -> Value:
+    """A dimension as an int64 scalar."""
+    dim = dims.normal(dim)
+    return constant(dim, "int64") if isinstance(dim, int) else op.size(dim=dim, dtype="int64")
+
+
+def positions(count: Dim) -> Value:
+    """0, 1, ..., count - 1 as int64."""
+    count = dims.normal(count)
+    if isinstance(count, int) and count <= 2**16:
+        return constant(np.arange(count, dtype="int64"))
+    return op.arange(count=count, dtype="int64")
+
+
+def measure(sizes: Value) -> tuple[Dim, ...]:
+    """Dimensions for the elements of an int64 vector that is known only at run time."""
+    symbols = tuple(dims.fresh() for _ in range(sizes.shape[0]))
+    op.bind(op.maximum(sizes, 0), symbols=symbols)
+    return symbols

@@ -1,0 +1,1 @@
+"""What we know of each op, as tables. Imports no TVM."""
