@@ -1,0 +1,98 @@
+"""Ops that make a tensor from attributes, sizes or a few scalars."""
+
+from typing import Any
+
+import numpy as np
+
+from .... import dtypes
+from ....graph import dims
+from ....graph.builder import constant, op
+from ....graph.casts import cast
+from ....graph.graph import Value
+from ....graph.indexing import positions, scalar
+from ..files import element_type
+from ..folding import known
+from .operands import (
+    axis_of,
+    coordinates,
+    entries,
+    option,
+    pick,
+    require,
+    single,
+    sizes,
+    unsqueeze,
+    vector,
+)
+from .table import converts
+
+_CONSTANT_DTYPES = {
+    "value": None,
+    "value_float": "float32",
+    "value_floats": "float32",
+    "value_int": "int64",
+    "value_ints": "int64",
+}
+
+
+@converts("Constant")
+def _constant(**attributes: Any) -> Value:
+    require(len(attributes) == 1, "a constant has exactly one attribute")
+    ((name, data),) = attributes.items()
+    return constant(data, option("attribute", name, _CONSTANT_DTYPES))
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Value:
+    fill = constant(0, "float32") if value is None else constant(value.reshape(()))
+    require(
+        fill.dtype in dtypes.ALL, f"the result has the type {fill.dtype}, which TVM cannot hold"
+    )
+    return op.full(fill, shape=tuple(sizes(shape)), dtype=fill.dtype)
+
+
+@converts("Shape")
+def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return vector(x.shape[start:end])
+
+
+@converts("Size")
+def _size(x: Value) -> Value:
+    return scalar(dims.size(x.shape))
+
+
+@converts("EyeLike")
+def _eye_like(x: Value, *, k: int, dtype: int | None = None) -> Value:
+    require(x.rank == 2, f"{x} is no matrix")
+    diagonal = op.equal(coordinates(x.shape, 0) + k, coordinates(x.shape, 1))
+    return cast(diagonal, x.dtype if dtype is None else element_type(dtype, "the result"))
+
+
+@converts("OneHot")
+def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int, opset: int) -> Value:
+    axis = axis_of(axis, indices.rank + 1)
+    (count,) = sizes(depth)
+    indices = unsqueeze(cast(indices, "int64"), axis)
+    if opset >= 11:
+        indices = op.where(indices < 0, indices + scalar(count), indices)
+    hot = op.equal(indices, coordinates([count] * indices.rank, axis))
+    return op.where(hot, pick(values, 0, 1), pick(values, 0, 0))
+
+
+@converts("Range")
+def _range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    dtype = start.dtype
+    working = "float64" if dtypes.is_float(dtype) else "int64"
+    start, limit, delta = (cast(single(x), working) for x in (start, limit, delta))
+    step = known(delta)
+    require(step is None or step != 0, "the step is zero")
+    if dtypes.is_float(dtype):
+        quotient = op.ceil((limit - start) / delta)
+        (count,) = sizes(op.maximum(op.where(op.abs(quotient) < 2.0**62, quotient, 0), 0))
+    else:
+        stride = op.maximum(op.abs(delta), 1)
+        span = op.maximum((limit - start) * op.sign(delta), 0)
+        (count,) = sizes((span + (stride - 1)) // stride)
+        if entries(start) == [0] and step == 1:
+            return cast(positions(count), dtype)
+    return cast(start + cast(positions(count), working) * delta, dtype)

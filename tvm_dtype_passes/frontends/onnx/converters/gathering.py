@@ -1,0 +1,130 @@
+"""Ops that read or write elements by index."""
+
+from .... import dtypes
+from ....graph import dims
+from ....graph.builder import op
+from ....graph.casts import cast
+from ....graph.dims import Shape
+from ....graph.graph import Value
+from ....graph.indexing import along, broadcast, reshape, scalar
+from ..folding import known
+from .operands import (
+    axis_of,
+    computes_wide,
+    coordinates,
+    option,
+    pick,
+    require,
+    static,
+    tensor,
+    wrap,
+)
+from .table import converts
+
+
+@converts("Gather")
+def _gather(x: Value, indices: Value, *, axis: int) -> Value:
+    axis = axis_of(axis, x.rank)
+    if known(indices) is not None and isinstance(x.shape[axis], int):
+        indices = wrap(indices, x.shape[axis])
+    return op.take(x, indices, axis=axis)
+
+
+def _check_reach(x: Value, indices: Value, axis: int) -> None:
+    others = (pair for i, pair in enumerate(zip(indices.shape, x.shape)) if i != axis)
+    fits = all(count <= size for count, size in others if dims.is_static([count, size]))
+    require(fits and indices.rank == x.rank, f"the indices {indices} do not suit {x}")
+
+
+@converts("GatherElements")
+def _gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
+    axis = axis_of(axis, x.rank)
+    _check_reach(x, indices, axis)
+    return op.gather_elements(x, wrap(indices, x.shape[axis]), axis=axis)
+
+
+def _rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value]:
+    """`x` with its indexed axes made one, and the row that each tuple of indices then means."""
+    depth = batch_dims + static(indices.shape[-1], "the length of an index")
+    require(0 <= batch_dims < indices.rank and depth <= x.rank, f"{indices} cannot index {x}")
+    tuples: Shape = indices.shape[:-1]
+    row = tensor(0)
+    for axis, size in enumerate(x.shape[:depth]):
+        if axis < batch_dims:
+            index = coordinates((*x.shape[:batch_dims], *tuples[batch_dims:]), axis)
+        else:
+            index = wrap(pick(indices, -1, axis - batch_dims), size)
+        row = index if axis == 0 else row * scalar(size) + index
+    return reshape(x, (dims.size(x.shape[:depth]), *x.shape[depth:])), broadcast(row, tuples)
+
+
+@converts("GatherND")
+def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return op.take(*_rows(x, indices, batch_dims), axis=0)
+
+
+@converts("Scatter", "ScatterElements")
+def _scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+) -> Value:
+    axis = axis_of(axis, x.rank)
+    _check_reach(x, indices, axis)
+    indices = wrap(indices, x.shape[axis])
+    return _scatter(x, indices, reshape(updates, indices.shape), axis, reduction)
+
+
+@converts("ScatterND")
+def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    table, rows = _rows(x, indices, 0)
+    shape = dims.size(rows.shape), dims.size(table.shape[1:])
+    table = reshape(table, (table.shape[0], shape[1]))
+    rows = broadcast(reshape(rows, (shape[0], 1)), shape)
+    return reshape(_scatter(table, rows, reshape(updates, shape), 0, reduction), x.shape)
+
+
+def _scatter(x: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:
+    if reduction == "mean":
+        return _scatter_mean(x, indices, updates, axis)
+    names = {"none": "update"} | {name: name for name in ("add", "mul", "max", "min")}
+    name = option("reduction", reduction, names)
+    return op.scatter_elements(x, indices, updates, axis=axis, reduction=name)
+
+
+@computes_wide
+def _scatter_mean(x: Value, indices: Value, updates: Value, axis: int) -> Value:
+    def total(start: Value, terms: Value) -> Value:
+        return _scatter(start, indices, terms, axis, "add")
+
+    working = x.dtype if x.dtype in (*dtypes.FLOATS, "uint64") else "int64"
+    count = total(*(op.full(1, shape=y.shape, dtype=working) for y in (x, updates)))
+    if dtypes.is_float(x.dtype):
+        return total(x, updates) / count
+    # Quotients and remainders are summed apart, since the sum itself may not fit.
+    start, terms = cast(x, working), cast(updates, working)
+    shared = op.gather_elements(count, indices, axis=axis)
+    whole, parts = total(start // count, terms // shared), total(start % count, terms % shared)
+    return cast(whole + parts // count, x.dtype)
+
+
+@converts("TensorScatter")
+def _tensor_scatter(
+    cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
+) -> Value:
+    option("mode", mode, dict.fromkeys(["linear", "circular"]))  # they differ only out of range
+    axis = axis_of(axis, cache.rank)
+    require(axis > 0, "the axis cannot be the batch's")
+    indices = coordinates(update.shape, axis)
+    if starts is not None:
+        indices = indices + along(starts, [0], cache.rank)
+    indices = broadcast(indices % scalar(dims.maximum(cache.shape[axis], 1)), update.shape)
+    _check_reach(cache, indices, axis)
+    return op.scatter_elements(cache, indices, update, axis=axis)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
+    require({batch_axis, time_axis} == {0, 1}, "the batch and time axes must be 0 and 1")
+    time = coordinates(x.shape, time_axis)
+    lengths = along(cast(lengths, "int64"), [batch_axis], x.rank)
+    source = wrap(op.where(time < lengths, lengths - 1 - time, time), x.shape[time_axis])
+    return op.gather_elements(x, broadcast(source, x.shape), axis=time_axis)

@@ -1,0 +1,219 @@
+"""Ops that rearrange, cut or extend a tensor."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from ....graph import dims
+from ....graph.builder import constant, op
+from ....graph.dims import Dim
+from ....graph.graph import Value
+from ....graph.indexing import broadcast, narrow, permute, positions, reshape, scalar
+from ....ops import shapes
+from ..folding import is_nonnegative
+from .operands import (
+    Ints,
+    axes_of,
+    axis_of,
+    concat,
+    coordinates,
+    entries,
+    flat,
+    numbers,
+    option,
+    pick,
+    require,
+    single,
+    sizes,
+    tensor,
+    vector,
+)
+from .table import CONVERTERS, converts
+
+CONVERTERS["Identity"] = lambda x: x
+
+
+@converts("Reshape")
+def _reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
+    wanted = entries(shape)
+    if all(dim == -1 or is_nonnegative(dim) for dim in wanted):
+        # A symbolic size is taken at its word: it is zero only where the tensor is empty anyway.
+        return reshape(
+            x, [x.shape[i] if d == 0 and not allowzero else d for i, d in enumerate(wanted)]
+        )
+    target = flat(tensor(shape))
+    if not allowzero:
+        copied = vector([*x.shape, *[0] * len(wanted)][: len(wanted)])
+        target = op.where(op.equal(target, 0), copied, target)
+    rest = op.maximum(op.prod(op.abs(target), axes=(0,)), 1)
+    return reshape(x, sizes(op.where(target < 0, scalar(dims.size(x.shape)) // rest, target)))
+
+
+@converts("Flatten")
+def flatten(x: Value, *, axis: int) -> Value:
+    require(abs(axis) <= x.rank, f"{x} has no axis {axis}")
+    return reshape(x, [dims.size(x.shape[:axis]), dims.size(x.shape[axis:])])
+
+
+@converts("Squeeze")
+def _squeeze(x: Value, axes: Ints | None = None) -> Value:
+    if axes is None:
+        require(dims.is_static(x.shape), f"the result's rank depends on the sizes of {x}")
+        return reshape(x, [dim for dim in x.shape if dim != 1])
+    dropped = axes_of(axes, x.rank)
+    return reshape(x, [dim for axis, dim in enumerate(x.shape) if axis not in dropped])
+
+
+@converts("Unsqueeze")
+def _unsqueeze(x: Value, axes: Ints) -> Value:
+    shape = list(x.shape)
+    for axis in sorted(axes_of(axes, x.rank + len(numbers(axes, "the axes")))):
+        shape.insert(axis, 1)
+    return reshape(x, shape)
+
+
+@converts("Transpose")
+def _transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return permute(x, reversed(range(x.rank)) if perm is None else axes_of(perm, x.rank))
+
+
+@converts("Concat")
+def _concat(*parts: Value, axis: int = 1) -> Value:
+    return concat(parts, axis_of(axis, parts[0].rank))
+
+
+@converts("Split")
+def split_up(
+    x: Value, split: Ints | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0
+) -> tuple[Value, ...]:
+    axis = axis_of(axis, x.rank)
+    length = x.shape[axis]
+    require(num_outputs in (0, outputs), f"num_outputs is {num_outputs}, not {outputs}")
+    if split is None:
+        each = dims.normal((length + (outputs - 1 if num_outputs else 0)) // outputs)
+        ends = [each * part for part in range(1, outputs + 1)]
+        ends = [dims.minimum(end, length) for end in ends] if num_outputs else ends
+    else:
+        counts = sizes(split) if isinstance(split, Value) and split.constant is None else None
+        ends = list(itertools.accumulate(counts or numbers(split, "the sizes")))
+        if counts and None in entries(split):
+            ends = [dims.minimum(end, length) for end in ends]
+    fits = ends[-1] == length or not dims.is_static([ends[-1], length])
+    require(fits and len(ends) == outputs, f"{outputs} parts that end at {ends} do not make {x}")
+    return tuple(narrow(x, axis, a, b - a) for a, b in itertools.pairwise([0, *ends]))
+
+
+@converts("Slice")
+def _slice(
+    x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Value:
+    count = len(entries(starts))
+    vectors = [flat(tensor(v)) for v in (starts, ends, [1] * count if steps is None else steps)]
+    sliced = axes_of(range(count) if axes is None else axes, x.rank)
+    require({len(sliced), *(v.shape[0] for v in vectors)} == {count}, "the lengths differ")
+    for position, axis in enumerate(sliced):
+        start, stop, step = (entries(v)[position] for v in vectors)
+        require(step != 0, "the step is zero")
+        if start is None or stop is None or not isinstance(step, int):
+            x = _slice_at_run_time(x, axis, *(pick(v, 0, position) for v in vectors))
+            continue
+        length = x.shape[axis]
+        if step < 0 and dims.is_static([start, length]):  # unlike Python, ONNX keeps element 0
+            start = max(start, -length)
+        first, taken = dims.slice_bounds(length, start, stop, step)
+        x = narrow(x, axis, first, taken, 1 if taken in (0, 1) else step)
+    return x
+
+
+def _slice_at_run_time(x: Value, axis: int, start: Value, stop: Value, step: Value) -> Value:
+    length = scalar(x.shape[axis])
+    step = op.maximum(op.minimum(step, length + 1), -length - 1)
+    back = op.where(step < 0, constant(1, "int64"), 0)
+    start, stop = (op.where(bound < 0, bound + length, bound) for bound in (start, stop))
+    start = op.minimum(op.maximum(start, 0), length - back)
+    stop = op.minimum(op.maximum(stop, -back), length - back)
+    stride = op.maximum(op.abs(step), 1)
+    (count,) = sizes((op.maximum((stop - start) * op.sign(step), 0) + stride - 1) // stride)
+    return op.take(x, start + positions(count) * step, axis=axis)
+
+
+@converts("Expand")
+def _expand(x: Value, shape: Value) -> Value:
+    return broadcast(x, shapes.broadcast(x.shape, tuple(sizes(shape))))
+
+
+@converts("Tile")
+def _tile(x: Value, repeats: Value) -> Value:
+    counts = sizes(repeats)
+    require(len(counts) == x.rank, f"the repeats {counts} do not suit {x}")
+    for axis, count in enumerate(counts):
+        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        if count != 1:
+            copies = broadcast(
+                reshape(x, (*before, 1, size, *after)), (*before, count, size, *after)
+            )
+            x = reshape(copies, (*before, count * size, *after))
+    return x
+
+
+@converts("Pad")
+def _pad(
+    x: Value,
+    pads: Ints = (),
+    value: Any = None,
+    axes: Ints | None = None,
+    *,
+    mode: str,
+    paddings: Ints | None = None,
+) -> Value:
+    option("mode", mode, dict.fromkeys(["constant", "reflect", "edge", "wrap"]))
+    padded = axes_of(range(x.rank) if axes is None else axes, x.rank)
+    amounts = flat(tensor(pads if paddings is None else paddings))
+    require(amounts.shape == (2 * len(padded),), f"the pads {amounts} do not suit {x}")
+    added, removed = sizes(op.maximum(amounts, 0)), sizes(op.maximum(-amounts, 0))
+    widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    for position, axis in enumerate(padded):
+        widths[axis] = added[position], added[position + len(padded)]
+    is_absent = value is None or (isinstance(value, Value) and 0 in value.shape)
+    fill = single(tensor(0 if is_absent else value, x.dtype))
+
+    def extend(y: Value) -> Value:
+        return op.pad(y, fill, widths=tuple(widths), mode=mode) if set(added) - {0} else y
+
+    def crop(y: Value) -> Value:
+        for axis, before, after in zip(padded, removed, removed[len(padded) :]):
+            count = dims.normal(y.shape[axis] - before - after)
+            y = narrow(y, axis, before, count if isinstance(count, int) else dims.maximum(count, 0))
+        return y
+
+    # A negative pad may cut into a constant border. The other borders repeat what it leaves.
+    return crop(extend(x)) if mode == "constant" else extend(crop(x))
+
+
+@converts("Trilu")
+def _trilu(x: Value, k: Value | None = None, *, upper: int) -> Value:
+    above = coordinates(x.shape[-2:], 1) - coordinates(x.shape[-2:], 0)
+    diagonal = single(tensor(0 if k is None else k))
+    return op.where(above >= diagonal if upper else above <= diagonal, x, 0)
+
+
+@converts("DepthToSpace")
+def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = x.shape
+    b, depth = blocksize, channels // blocksize**2
+    layouts = {
+        "DCR": ((b, b, depth), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((depth, b, b), (0, 1, 4, 2, 5, 3)),
+    }
+    parts, order = option("mode", mode, layouts)
+    blocks = permute(reshape(x, (batch, *parts, height, width)), order)
+    return reshape(blocks, (batch, depth, height * b, width * b))
+
+
+@converts("SpaceToDepth")
+def _space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = x.shape
+    b = blocksize
+    order = option("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    blocks = permute(reshape(x, (batch, channels, height // b, b, width // b, b)), order)
+    return reshape(blocks, (batch, channels * b * b, height // b, width // b))

@@ -1,0 +1,176 @@
+"""What converters do with their operands: read them as numbers or sizes, and widen them."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from .... import dtypes
+from ....errors import Error
+from ....graph import dims
+from ....graph.builder import constant, op
+from ....graph.casts import cast
+from ....graph.dims import Dim
+from ....graph.graph import Value
+from ....graph.indexing import along, measure, narrow, permute, positions, reshape, scalar
+from ..folding import elements, is_nonnegative, known
+
+# An input, or the attribute that stood in its place in an older opset.
+Ints: TypeAlias = Value | Sequence[int] | int
+
+
+def require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise Error(problem)
+
+
+def option(name: str, value: Any, choices: Mapping[Any, Any]) -> Any:
+    require(value in choices, f"{name}={value!r} is not one of {', '.join(map(str, choices))}")
+    return choices[value]
+
+
+def tensor(x: Any, dtype: str = "int64") -> Value:
+    return cast(x, dtype) if isinstance(x, Value) else constant(x, dtype)
+
+
+def flat(x: Value) -> Value:
+    return reshape(x, [dims.size(x.shape)])
+
+
+def single(x: Value) -> Value:
+    """A value of one element, as a scalar."""
+    return reshape(x, ())
+
+
+def numbers(x: Any, what: str) -> list[Any]:
+    """The elements of an operand that has to be known before the model runs."""
+    if not isinstance(x, Value):
+        return list(x) if isinstance(x, Sequence) else [x]
+    if 0 in x.shape:
+        return []
+    array = known(x)
+    if array is None:
+        raise Error(f"{what} must be constant, but {x} is known only at run time")
+    return array.ravel().tolist()
+
+
+def number(x: Any, what: str) -> Any:
+    found = numbers(x, what)
+    require(len(found) == 1, f"{what} must be one number, not {len(found)}")
+    return found[0]
+
+
+def static(dim: Dim, what: str) -> int:
+    require(isinstance(dim, int), f"{what} must be static, not {dim}; fix it with shapes=")
+    return dim
+
+
+def axis_of(axis: Ints, rank: int) -> int:
+    (found,) = axes_of([number(axis, "the axis")], rank)
+    return found
+
+
+def axes_of(axes: Ints, rank: int) -> tuple[int, ...]:
+    given = numbers(axes, "the axes")
+    require(all(-rank <= axis < rank for axis in given), f"rank {rank} has no axes {given}")
+    found = tuple(axis % rank for axis in given)
+    require(len(set(found)) == len(found), f"the axes {given} repeat")
+    return found
+
+
+def entries(x: Ints) -> list[Dim | None]:
+    """A short integer vector as dimensions, with None for what is known only at run time."""
+    x = flat(tensor(x))
+    require(static(x.shape[0], f"the length of {x}") <= 128, f"{x} is too long for a shape")
+    return list(elements(x))
+
+
+def sizes(x: Ints) -> list[Dim]:
+    """A short vector of sizes as dimensions, measured at run time where they are not known."""
+    found = entries(x)
+    require(all(size >= 0 for size in found if isinstance(size, int)), f"{found} are no sizes")
+    measured = measure(flat(tensor(x))) if None in found else found
+    return [
+        other if size is None else size if is_nonnegative(size) else dims.maximum(size, 0)
+        for size, other in zip(found, measured)
+    ]
+
+
+def vector(shape: Iterable[Dim]) -> Value:
+    """Dimensions as an int64 vector."""
+    shape = tuple(map(dims.normal, shape))
+    if dims.is_static(shape):
+        return constant(shape, "int64")
+    return concat([reshape(scalar(dim), [1]) for dim in shape], 0)
+
+
+def wide(x: Value) -> Value:
+    return cast(x, accumulator(x.dtype))
+
+
+def accumulator(dtype: str) -> str:
+    return "float32" if dtype in dtypes.HALVES else dtype
+
+
+def computes_wide(converter: Callable[..., Any]) -> Callable[..., Any]:
+    """Compute an op of several steps in float32 or wider, and round to the data's dtype once."""
+
+    def floats_as(dtype: str, items: Iterable[Any]) -> tuple[Any, ...]:
+        return tuple(
+            cast(x, dtype) if isinstance(x, Value) and dtypes.is_float(x.dtype) else x
+            for x in items
+        )
+
+    @functools.wraps(converter)
+    def widened(*operands: Any, **attributes: Any) -> Any:
+        has_double = any(isinstance(x, Value) and x.dtype == "float64" for x in operands)
+        working = floats_as("float64" if has_double else "float32", operands)
+        results = converter(*working, **attributes)
+        if isinstance(results, tuple):
+            return floats_as(operands[0].dtype, results)
+        return floats_as(operands[0].dtype, [results])[0]
+
+    return widened
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    return parts[0] if len(parts) == 1 else op.concat(*parts, axis=axis % parts[0].rank)
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    return concat([unsqueeze(part, axis) for part in parts], axis)
+
+
+def unsqueeze(x: Value, axis: int) -> Value:
+    axis %= x.rank + 1
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def pick(x: Value, axis: int, index: Dim) -> Value:
+    """The slice at `index`, without its axis."""
+    axis %= x.rank
+    return reshape(narrow(x, axis, index, 1), (*x.shape[:axis], *x.shape[axis + 1 :]))
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = [axis for axis in range(x.rank) if axis != source % x.rank]
+    order.insert(destination % x.rank, source % x.rank)
+    return permute(x, order)
+
+
+def flip(x: Value, axis: int) -> Value:
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def coordinates(shape: Sequence[Dim], axis: int) -> Value:
+    """Each element's index along `axis`, in a form that broadcasts to `shape`."""
+    return along(positions(shape[axis]), [axis % len(shape)], len(shape))
+
+
+def wrap(indices: Value, size: Dim) -> Value:
+    """Indices that may count from the end, brought into range: TVM does not check them."""
+    array = known(indices)
+    if array is not None and isinstance(size, int):
+        inside = (array >= -size) & (array < size)
+        require(inside.all(), f"the index {array[~inside][:1]} lies outside a size of {size}")
+    return cast(indices, "int64") % scalar(dims.maximum(size, 1))

@@ -1,0 +1,130 @@
+"""Ops that combine or order the elements along axes."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+from .... import dtypes
+from ....graph import dims
+from ....graph.builder import emit, op
+from ....graph.casts import cast
+from ....graph.graph import Value
+from ....graph.indexing import reshape
+from .layout import flatten
+from .operands import Ints, axes_of, axis_of, coordinates, flip, require, sizes, wide
+from .table import CONVERTERS, Converter, converts
+
+Axes: TypeAlias = tuple[int, ...]
+
+
+def reduce(name: str, x: Value, axes: Axes, keepdims: bool = True) -> Value:
+    """A neutral reduction, which may be over no axes or no elements."""
+    if not axes:
+        return x
+    result = emit(name, x, axes=tuple(sorted(axes)), keepdims=keepdims)
+    if all(x.shape[axis] != 0 for axis in axes):
+        return result
+    lowest, highest = dtypes.extremes(x.dtype)
+    undefined = math.nan if dtypes.is_float(x.dtype) else 0
+    of_nothing = {"sum": 0, "prod": 1, "max": lowest, "min": highest, "mean": undefined}
+    return op.full(of_nothing[name], shape=result.shape, dtype=x.dtype)
+
+
+def _real(x: Value) -> Value:
+    return wide(x) if dtypes.is_float(x.dtype) else cast(x, "float64")
+
+
+def _sum_of_squares(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return reduce("sum", x * x, axes, keepdims)
+
+
+def _log_sum_exp(x: Value, axes: Axes, keepdims: bool) -> Value:
+    peak = reduce("max", x, axes)
+    peak = op.where(op.isinf(peak), 0, peak)
+    total = reduce("sum", op.exp(x - peak), axes, keepdims)
+    return op.log(total) + reshape(peak, total.shape)
+
+
+def _reduction(function: Callable[[Value, Axes, bool], Value]) -> Converter:
+    def convert(
+        x: Value, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+    ) -> Value:
+        chosen = () if axes is None else axes_of(axes, x.rank)
+        if not chosen and not noop_with_empty_axes:
+            chosen = tuple(range(x.rank))
+        return cast(function(x, chosen, bool(keepdims)), x.dtype)
+
+    return convert
+
+
+_REDUCTIONS: dict[str, Callable[..., Value]] = {
+    "ReduceL1": lambda x, *how: reduce("sum", op.abs(x), *how),
+    "ReduceL2": lambda x, *how: op.sqrt(_sum_of_squares(_real(x), *how)),
+    "ReduceLogSum": lambda x, *how: op.log(reduce("sum", _real(x), *how)),
+    "ReduceLogSumExp": lambda x, *how: _log_sum_exp(_real(x), *how),
+    "ReduceMax": lambda *how: reduce("max", *how),
+    "ReduceMean": lambda *how: reduce("mean", *how),
+    "ReduceMin": lambda *how: reduce("min", *how),
+    "ReduceProd": lambda *how: reduce("prod", *how),
+    "ReduceSum": lambda *how: reduce("sum", *how),
+    "ReduceSumSquare": lambda x, *how: _sum_of_squares(wide(x), *how),
+}
+
+
+def _position(name: str) -> Converter:
+    def convert(x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
+        axes = (axis_of(axis, x.rank),)
+        require(x.shape[axis] != 0, f"{x} has no elements along axis {axis}")
+        how = {"keepdims": bool(keepdims), "last": bool(select_last_index)}
+        return emit(name, x, axes=axes, dtype="int64", **how)
+
+    return convert
+
+
+def _running(name: str) -> Converter:
+    def convert(x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+        along = axis_of(axis, x.rank)
+        result = emit(name, flip(x, along) if reverse else x, axis=along, exclusive=bool(exclusive))
+        return flip(result, along) if reverse else result
+
+    return convert
+
+
+def _normalizing(function: Callable[..., Value]) -> Converter:
+    """Before opset 13, these work on all the axes from `axis` on together."""
+
+    def convert(x: Value, *, axis: int, opset: int) -> Value:
+        axis = axis_of(axis, x.rank)
+        if opset >= 13 or axis == x.rank - 1:
+            return function(x, axis=axis)
+        return reshape(function(flatten(x, axis=axis), axis=1), x.shape)
+
+    return convert
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    first = op.argmax(x, axes=(axis,), keepdims=True, dtype="int64")
+    return cast(op.equal(first, coordinates(x.shape, axis)), x.dtype)
+
+
+CONVERTERS.update({name: _reduction(function) for name, function in _REDUCTIONS.items()})
+CONVERTERS.update(
+    ArgMax=_position("argmax"),
+    ArgMin=_position("argmin"),
+    CumProd=_running("cumprod"),
+    CumSum=_running("cumsum"),
+    Hardmax=_normalizing(_hardmax),
+    LogSoftmax=_normalizing(op.log_softmax),
+    Softmax=_normalizing(op.softmax),
+)
+
+
+@converts("TopK")
+def _top_k(x: Value, k: Ints, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Value, ...]:
+    axis = axis_of(axis, x.rank)
+    (count,), length = sizes(k), x.shape[axis]
+    if dims.is_static([count, length]):
+        require(count <= length, f"k is {count}, but {x} has only {length} elements")
+    elif not isinstance(count, int):
+        count = dims.minimum(count, length)
+    return op.topk(x, k=count, axis=axis, largest=bool(largest), dtype="int64")

@@ -1,0 +1,94 @@
+"""Reading a model's file and its tensors, neither of which is trusted."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, numpy_helper
+
+from ... import dtypes
+from ...errors import Error
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def load_model(path: Path) -> onnx.ModelProto:
+    if not path.is_file():
+        raise Error("this is not a file" if path.exists() else "there is no such file")
+    if path.stat().st_size >= 2**31:
+        raise Error("the file is over 2 GB, which no ONNX file is; is it a model's external data?")
+    content = path.read_bytes()
+    if not content:
+        raise Error("the file is empty")
+    if content.startswith(_LFS_POINTER):
+        raise Error("this is a Git LFS pointer and not the model; fetch it with `git lfs pull`")
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError as error:
+        causes = "truncated, damaged, nested too deeply or not an ONNX model"
+        raise Error(f"the file is {causes} ({error})") from error
+
+
+def element_type(code: int, owner: str) -> str:
+    """The dtype of an ONNX element type, if TVM can hold it."""
+    dtype = _numpy_dtype(code, owner).name
+    if dtype not in dtypes.ALL:
+        raise Error(f"{owner} has the type {dtype}, which TVM cannot hold")
+    return dtype
+
+
+def _numpy_dtype(code: int, owner: str) -> np.dtype:
+    if code not in helper.get_all_tensor_dtypes():
+        raise Error(f"{owner} has the unknown element type {code}")
+    if code == TensorProto.STRING:
+        raise Error(f"{owner} has the type string, which TVM cannot hold")
+    return np.dtype(helper.tensor_dtype_to_np_dtype(code))
+
+
+def load_tensor(tensor: TensorProto, model_path: Path | None) -> np.ndarray:
+    """A tensor's exact contents. Nothing is allocated on the word of its header alone."""
+    owner = f"the tensor {tensor.name!r}"
+    dtype, shape = _numpy_dtype(tensor.data_type, owner), tuple(tensor.dims)
+    if min(shape, default=0) < 0:
+        raise Error(f"{owner} has the shape {shape}")
+    external = tensor.data_location == TensorProto.EXTERNAL
+    try:
+        data = _external_data(tensor, dtype, model_path) if external else tensor.raw_data
+        if dtype.name in dtypes.ALL and data:
+            array = np.frombuffer(data, dtype).reshape(shape)
+            return array.view("uint8") != 0 if dtype.name == "bool" else array
+        if external:  # ONNX unpacks the types that are narrower than a byte
+            tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data)
+        if math.prod(shape) > 8 * tensor.ByteSize():
+            raise ValueError("there is too little of it")
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError) as error:
+        raise Error(f"the data of {owner} does not make {dtype}{list(shape)}: {error}") from error
+
+
+def _external_data(tensor: TensorProto, dtype: np.dtype, model_path: Path | None) -> bytes:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    location = fields.get("location", "")
+    subject = f"the external data of {tensor.name!r}, {location!r},"
+    if model_path is None:
+        raise Error(f"{subject} is not loaded; pass the model's path, so that it can be found")
+    path = (model_path.parent / location).resolve()
+    # In a Hugging Face cache, the model and its data are both links into one other folder.
+    if not any(
+        map(path.is_relative_to, [model_path.parent.resolve(), model_path.resolve().parent])
+    ):
+        raise Error(f"{subject} lies outside the model's folder")
+    if not path.is_file():
+        raise Error(f"{subject} is missing")
+    offset, size = int(fields.get("offset", 0)), path.stat().st_size
+    whole = math.prod(tensor.dims) * dtype.itemsize if dtype.name in dtypes.ALL else size - offset
+    length = int(fields.get("length", whole))
+    if not 0 <= offset <= offset + length <= size:
+        raise Error(
+            f"{subject} is too short: it has {size} bytes, and {offset + length} are needed"
+        )
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)

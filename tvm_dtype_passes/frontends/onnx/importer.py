@@ -1,0 +1,216 @@
+"""The one pass over a model's nodes, which also enters subgraphs and functions."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, helper
+
+from ... import dtypes
+from ...errors import Error
+from ...graph.builder import Builder, constant, current
+from ...graph.casts import cast
+from ...graph.graph import Graph, Program, Value, name_values
+from . import schemas
+from .converters import CONVERTERS, context_of
+from .converters.operands import wide
+from .files import load_tensor
+from .folding import fold
+from .inputs import model_inputs
+from .ordering import check_nesting, in_order
+
+# Functions that call each other twice over would otherwise make a small file take for ever.
+_MAX_NODES = 2_000_000
+# These turn a constant of float8, int4 and the like into a dtype that TVM has.
+_DECODERS = ("Cast", "DequantizeLinear")
+
+
+def import_model(
+    model: onnx.ModelProto, path: Path | None, shapes: Mapping[str, Sequence[int | str]]
+) -> Program:
+    if not model.graph.output:
+        raise Error("the model has no graph with outputs; it is truncated, or not an ONNX model")
+    names = [info.name for info in model.graph.output]
+    if len(set(names)) < len(names) or not all(name and isinstance(name, str) for name in names):
+        raise Error(f"each output needs a name of its own, but they are {names}")
+    inputs = model_inputs(model.graph, shapes)
+    local_functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    scope = _Scope(path, local_functions, _opset(model, 1 if model.ir_version < 3 else 0))
+    with Builder() as builder:
+        outputs = scope.run_graph(model.graph, {value.name: value for value in inputs})
+    for name, output in zip(names, outputs):
+        if not isinstance(output, Value):
+            raise Error(f"the output {name!r} must be a tensor, not a sequence or an optional")
+        _check_dtype(output)
+    main = builder.finish(inputs, outputs)
+    return name_values(Program({"main": main, **scope.functions}, names))
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What the nodes of one graph or function can see.
+
+    A name stands for a `Value`, for a list of them (a sequence), or for None (an empty optional).
+    """
+
+    path: Path | None
+    local_functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    opset: int
+    values: ChainMap[str, Any] = field(default_factory=ChainMap)
+    call_attributes: Mapping[str, AttributeProto] | None = None  # inside a function
+    depth: int = 0
+    functions: dict[str, Graph] = field(default_factory=dict)  # those that loops become
+    visits: Iterator[int] = field(default_factory=itertools.count)
+
+    def run_graph(self, graph: onnx.GraphProto, arguments: Mapping[str, Any]) -> list[Any]:
+        if graph.sparse_initializer:
+            name = graph.sparse_initializer[0].values.name
+            raise Error(f"the tensor {name!r} is sparse, which is not supported")
+        constants = {
+            tensor.name: constant(load_tensor(tensor, self.path), name=str(tensor.name))
+            for tensor in graph.initializer
+        }
+        inner = replace(self, values=self.values.new_child({**constants, **arguments}))
+        return inner._run(graph.node, [info.name for info in graph.output])
+
+    def _run_subgraph(self, graph: onnx.GraphProto, *arguments: Any) -> list[Any]:
+        names = [info.name for info in graph.input]
+        if len(names) != len(arguments):
+            raise Error(f"the subgraph has {len(names)} inputs, and needs {len(arguments)}")
+        return replace(self, depth=self.depth + 1).run_graph(graph, dict(zip(names, arguments)))
+
+    def _run_function(
+        self, body: onnx.FunctionProto, operands: list[Any], given: Mapping[str, AttributeProto]
+    ) -> list[Any]:
+        inner = replace(
+            self,
+            opset=_opset(body, self.opset),
+            values=ChainMap(dict(itertools.zip_longest(body.input, operands))),
+            call_attributes={**{a.name: a for a in body.attribute_proto}, **given},
+            depth=self.depth + 1,
+        )
+        # An op's body leaves out the optional results that were not asked for.
+        computed = {*body.input, *(name for node in body.node for name in node.output)}
+        return inner._run(body.node, [name if name in computed else "" for name in body.output])
+
+    def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[Any]:
+        check_nesting(self.depth)
+        for node in in_order(nodes):
+            if next(self.visits) > _MAX_NODES:
+                raise Error(f"the model expands to more than {_MAX_NODES} nodes")
+            operands: list[Any] = []
+            try:
+                operands = self._look_up(node.input)
+                self._define(node.output, self._convert(node, operands))
+            except Exception as error:  # a malformed node can break any converter's assumptions
+                raise Error(f"{_describe(node, operands)}: {error}") from error
+        return self._look_up(outputs)
+
+    def _look_up(self, names: Iterable[str]) -> list[Any]:
+        try:
+            return [self.values[name] if name else None for name in names]
+        except KeyError as error:
+            raise Error(f"nothing defines the tensor {error}") from None
+
+    def _define(self, names: Sequence[str], results: Sequence[Any]) -> None:
+        if any(names[len(results) :]):
+            raise Error(f"the op has {len(results)} outputs here, not {len(names)}")
+        for name, result in zip(names, results):
+            if name in self.values.maps[0]:
+                raise Error(f"the tensor {name!r} is defined twice")
+            if name:
+                self.values[name] = result
+            if isinstance(result, Value) and not result.name and self.call_attributes is None:
+                result.name = str(name)
+
+    def _convert(self, node: onnx.NodeProto, operands: list[Any]) -> Sequence[Any]:
+        given = self._given_attributes(node)
+        if body := self.local_functions.get((node.domain, node.op_type, node.overload)):
+            return self._run_function(body, operands, given)
+        if node.domain not in ("", "ai.onnx"):
+            raise Error(f"ops of the domain {node.domain!r} are not supported")
+        schema = schemas.find_schema(node.op_type, self.opset)
+        schemas.check_operands(schema, operands)
+        for operand in operands:
+            if isinstance(operand, Value) and node.op_type not in _DECODERS:
+                _check_dtype(operand)
+        convert = self._call_converter if node.op_type in CONVERTERS else self._inline_definition
+        start = len(current().nodes)
+        results = convert(node, operands, schemas.with_defaults(schema, given))
+        fold(current().nodes[start:])
+        return results
+
+    def _call_converter(
+        self, node: onnx.NodeProto, operands: list[Any], attributes: Mapping[str, AttributeProto]
+    ) -> Sequence[Any]:
+        converter = CONVERTERS[node.op_type]
+        context = {"opset": self.opset, "outputs": len(node.output), "functions": self.functions}
+        keywords = {name: context[name] for name in context_of(converter)}
+        keywords |= {name: self._plain(attribute) for name, attribute in attributes.items()}
+        keywords.pop("consumed_inputs", None)  # opset 1's hint about reusing memory
+        results = converter(*operands, **keywords)
+        return results if isinstance(results, tuple) else (results,)
+
+    def _inline_definition(
+        self, node: onnx.NodeProto, operands: list[Any], attributes: Mapping[str, AttributeProto]
+    ) -> Sequence[Any]:
+        """Use the body that ONNX defines the op by, with 16-bit floats computed in float32."""
+        schema = schemas.find_schema(node.op_type, self.opset)
+        widened = [x if x is None else wide(x) for x in operands]
+        call = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+        call.attribute.extend(attributes.values())
+        results = self._run_function(
+            schemas.function_body(schema, call, widened), widened, attributes
+        )
+        return [
+            cast(result, dtype) if dtype and result is not None else result
+            for result, dtype in zip(results, schemas.result_dtypes(schema, operands))
+        ]
+
+    def _given_attributes(self, node: onnx.NodeProto) -> dict[str, AttributeProto]:
+        """The node's attributes, with those that refer to its function's filled in."""
+        given = {}
+        for attribute in node.attribute:
+            if not attribute.ref_attr_name:
+                given[attribute.name] = attribute
+            elif referred := (self.call_attributes or {}).get(attribute.ref_attr_name):
+                given[attribute.name] = AttributeProto()
+                given[attribute.name].CopyFrom(referred)
+                given[attribute.name].name = attribute.name
+        return given
+
+    def _plain(self, attribute: AttributeProto) -> Any:
+        """An attribute as a converter takes it. A subgraph is a function of its inputs."""
+        match attribute.type:
+            case AttributeProto.GRAPH:
+                return functools.partial(self._run_subgraph, attribute.g)
+            case AttributeProto.TENSOR:
+                return load_tensor(attribute.t, self.path)
+            case AttributeProto.STRING:
+                return attribute.s.decode()
+            case AttributeProto.STRINGS:
+                return [text.decode() for text in attribute.strings]
+        return helper.get_attribute_value(attribute)
+
+
+def _opset(owner: onnx.ModelProto | onnx.FunctionProto, default: int) -> int:
+    versions = (entry.version for entry in owner.opset_import if entry.domain in ("", "ai.onnx"))
+    return next(versions, default)
+
+
+def _check_dtype(value: Value) -> None:
+    if value.dtype not in dtypes.ALL:
+        raise Error(f"the tensor {value.name!r} has the type {value.dtype}, which TVM cannot hold")
+
+
+def _describe(node: onnx.NodeProto, operands: Sequence[Any]) -> str:
+    types = ", ".join(dict.fromkeys(x.dtype for x in operands if isinstance(x, Value)))
+    name = node.name or next(iter(node.output), "")
+    return f"node {name!r} ({node.op_type}{' of ' if types else ''}{types})"

@@ -1,0 +1,93 @@
+"""What ONNX's own definition of an op says: defaults, valid operands, and perhaps a body."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, helper
+from onnx.defs import OpSchema
+
+from ... import dtypes
+from ...errors import Error
+from ...graph.graph import Value
+
+_NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
+
+
+@functools.cache
+def find_schema(op_type: str, opset: int) -> OpSchema:
+    if not 0 < opset <= _NEWEST_OPSET:
+        raise Error(f"the opset is {opset}, and those from 1 to {_NEWEST_OPSET} are supported")
+    if not onnx.defs.has(op_type, opset):
+        raise Error(f"opset {opset} has no such op")
+    return onnx.defs.get_schema(op_type, opset)
+
+
+def with_defaults(
+    schema: OpSchema, given: Mapping[str, AttributeProto]
+) -> dict[str, AttributeProto]:
+    declared = schema.attributes
+    for name, attribute in given.items():
+        if name not in declared:
+            raise Error(f"the attribute {name!r} is unknown")
+        if attribute.type != int(declared[name].type):
+            raise Error(f"the attribute {name!r} must be of the type {declared[name].type.name}")
+    if missing := [name for name in declared if declared[name].required and name not in given]:
+        raise Error(f"the attribute {missing[0]!r} is missing")
+    defaults = {name: a.default_value for name, a in declared.items() if a.default_value.name}
+    return {**defaults, **given}
+
+
+def check_operands(schema: OpSchema, operands: Sequence[Any]) -> None:
+    """Check the count, and the kind of each dtype: exporters use widths that ONNX does not list."""
+    if not schema.min_input <= len(operands) <= schema.max_input:
+        raise Error(f"the op cannot have {len(operands)} inputs")
+    newest = _formals(find_schema(schema.name, _NEWEST_OPSET).inputs, len(operands))
+    for formal, widest, x in zip(_formals(schema.inputs, len(operands)), newest, operands):
+        if x is None and formal.option == OpSchema.FormalParameterOption.Single:
+            raise Error(f"the input {formal.name} is missing")
+        if isinstance(x, Value) and x.dtype in dtypes.ALL:
+            kind = "float" if dtypes.is_float(x.dtype) else "bool" if x.dtype == "bool" else "int"
+            if not any(kind in name for name in (*formal.types, *widest.types)):
+                raise Error(f"the input {formal.name} cannot be {x}")
+
+
+def _formals(declared: Sequence[Any], count: int) -> list[Any]:
+    """The parameter for each of `count` positions. The last one may be variadic."""
+    return [declared[min(position, len(declared) - 1)] for position in range(count)]
+
+
+def function_body(
+    schema: OpSchema, node: onnx.NodeProto, operands: Sequence[Value | None]
+) -> onnx.FunctionProto:
+    """The op in terms of others."""
+    if schema.has_function:
+        body = schema.get_function_with_opset_version(schema.function_opset_versions[0])
+    elif schema.has_context_dependent_function:
+        body = schema.get_context_dependent_function_with_opset_version(
+            schema.context_dependent_function_opset_versions[0],
+            node.SerializeToString(),
+            [_type_proto(x).SerializeToString() for x in operands],
+        )
+    else:
+        raise Error("the op is not supported")
+    if not body:
+        raise Error("the op is not supported with these inputs and attributes")
+    return onnx.FunctionProto.FromString(body)
+
+
+def _type_proto(x: Value | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    shape = [dim if isinstance(dim, int) else None for dim in x.shape]
+    code = helper.np_dtype_to_tensor_dtype(dtypes.convert(0, x.dtype).dtype)
+    return helper.make_tensor_type_proto(code, shape)
+
+
+def result_dtypes(schema: OpSchema, operands: Sequence[Value | None]) -> list[str | None]:
+    """For each result, the dtype of the operand that shares its type parameter."""
+    bound = {
+        formal.type_str: x.dtype for formal, x in zip(schema.inputs, operands) if x is not None
+    }
+    return [bound.get(formal.type_str) for formal in schema.outputs]
