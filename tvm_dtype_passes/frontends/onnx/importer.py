@@ -49,8 +49,18 @@ def import_model(
         if not isinstance(output, Value):
             raise Error(f"the output {name!r} must be a tensor, not a sequence or an optional")
         _check_dtype(output)
-    main = builder.finish(inputs, outputs)
-    return name_values(Program({"main": main, **scope.functions}, names))
+    functions = {"main": builder.finish(inputs, outputs)}
+    # A loop is defined after those inside it. One whose results went unused is left out.
+    called = _callees(functions["main"])
+    for name, graph in reversed(scope.functions.items()):
+        if name in called:
+            functions[name] = graph
+            called |= _callees(graph)
+    return name_values(Program(functions, names))
+
+
+def _callees(graph: Graph) -> set[str]:
+    return {node.attrs["function"] for node in graph.walk() if node.op == "call"}
 
 
 @dataclass(frozen=True)
@@ -170,7 +180,7 @@ class _Scope:
             schemas.function_body(schema, call, widened), widened, attributes
         )
         return [
-            cast(result, dtype) if dtype and result is not None else result
+            cast(result, dtype) if dtype in dtypes.HALVES and result is not None else result
             for result, dtype in zip(results, schemas.result_dtypes(schema, operands))
         ]
 

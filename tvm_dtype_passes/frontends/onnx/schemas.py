@@ -85,9 +85,9 @@ def _type_proto(x: Value | None) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(code, shape)
 
 
-def result_dtypes(schema: OpSchema, operands: Sequence[Value | None]) -> list[str | None]:
-    """For each result, the dtype of the operand that shares its type parameter."""
+def result_dtypes(schema: OpSchema, operands: Sequence[Any]) -> list[str]:
+    """For each result, the dtype of the operand that shares its type parameter, or of the first."""
     bound = {
         formal.type_str: x.dtype for formal, x in zip(schema.inputs, operands) if x is not None
     }
-    return [bound.get(formal.type_str) for formal in schema.outputs]
+    return [bound.get(formal.type_str, operands[0].dtype) for formal in schema.outputs]

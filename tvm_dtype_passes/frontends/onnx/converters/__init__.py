@@ -8,13 +8,20 @@ tuple of them. An op without a converter is inlined from ONNX's definition of it
 
 from . import (  # noqa: F401 (each registers its ops)
     arithmetic,
+    control,
     creation,
     gathering,
     layout,
     norms,
     products,
     quantization,
+    recurrent,
     reductions,
+    resizing,
+    sampling,
+    selection,
+    sequences,
+    signals,
     windows,
 )
 from .table import CONVERTERS, context_of

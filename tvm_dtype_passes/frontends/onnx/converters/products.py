@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products, and the determinant."""
 
 import collections
 import string
@@ -11,7 +11,8 @@ from ....graph.casts import cast
 from ....graph.graph import Value
 from ....graph.indexing import broadcast, permute, positions, reshape, scalar
 from ....ops import shapes
-from .operands import accumulator, move_axis, require, wide
+from .loops import Functions, always, repeat
+from .operands import accumulator, computes_wide, coordinates, move_axis, require, wide
 from .reductions import reduce
 from .table import CONVERTERS, converts
 
@@ -120,3 +121,30 @@ def _contract(
     a, b = matrices(x, left, batch, rows, inner), matrices(y, right, batch, inner, columns)
     labels = "".join([*batch, *rows, *columns])
     return reshape(op.matmul(a, b, dtype=dtype), map(size.get, labels)), labels
+
+
+@converts("Det")
+@computes_wide
+def _determinant(x: Value, *, functions: Functions) -> Value:
+    """Gaussian elimination with partial pivoting."""
+    size = x.shape[-1]
+    require(x.rank >= 2 and x.shape[-2] == size, f"{x} is not square")
+    matrices = reshape(x, (dims.size(x.shape[:-2]), size, size))
+    rows = coordinates(matrices.shape, 1)
+
+    def eliminate(turn: Value, state: list[Value]) -> tuple[Value, list[Value], list[Value]]:
+        a, product = state
+        at = reshape(turn, [1])
+        heights = op.where(rows >= turn, op.abs(op.take(a, at, axis=2)), -1)
+        best = op.argmax(heights, axes=(1,), keepdims=True, dtype="int64")
+        swap = op.where(op.equal(rows, turn), best, op.where(op.equal(rows, best), turn, rows))
+        a = op.gather_elements(a, broadcast(swap, a.shape), axis=1)
+        row, column = op.take(a, at, axis=1), op.take(a, at, axis=2)
+        pivot = op.take(row, at, axis=2)
+        factors = op.where((rows > turn) & ~op.equal(pivot, 0), column / pivot, 0)
+        product = product * op.where(op.equal(best, turn), pivot, -pivot)
+        return always(), [a - factors * row, product], []
+
+    one = op.full(1, shape=(matrices.shape[0], 1, 1), dtype=x.dtype)
+    (_, determinant), _ = repeat(eliminate, scalar(size), [matrices, one], functions)
+    return reshape(determinant, x.shape[:-2])

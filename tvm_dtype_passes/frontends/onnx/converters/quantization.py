@@ -84,7 +84,7 @@ def _dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
     x, axes = wide(x), tuple(range(x.rank))
     low = op.minimum(reduce("min", x, axes, keepdims=False), 0)
     span = op.maximum(reduce("max", x, axes, keepdims=False), 0) - low
-    scale = op.where(op.equal(span, 0), 1, span) / 255
+    scale = op.where(op.equal(span, 0), 1, span / 255)
     zero_point = op.round(op.clip(-low / scale, 0, 255))
     return _quantize(x, scale, zero_point, "uint8"), scale, op.cast(zero_point, dtype="uint8")
 

@@ -30,6 +30,10 @@ def reduce(name: str, x: Value, axes: Axes, keepdims: bool = True) -> Value:
     return op.full(of_nothing[name], shape=result.shape, dtype=x.dtype)
 
 
+def first_true(mask: Value, axis: int) -> Value:
+    return op.argmax(cast(mask, "int32"), axes=(axis,), keepdims=True, dtype="int64")
+
+
 def _real(x: Value) -> Value:
     return wide(x) if dtypes.is_float(x.dtype) else cast(x, "float64")
 

@@ -25,7 +25,7 @@ from .operands import (
     unsqueeze,
     wrap,
 )
-from .reductions import reduce
+from .reductions import first_true, reduce
 from .table import CONVERTERS, converts
 
 Padding: TypeAlias = tuple[tuple[Dim, Dim], ...]
@@ -193,8 +193,7 @@ def _max_pool(x: Value, *, outputs: int, storage_order: int = 0, **sliding: Any)
     for axis in (1, *(reversed(spatial) if storage_order else spatial)):
         index = index * scalar(x.shape[axis]) + coordinates(x.shape, axis)
     places, seen = window.patches(index, -1), window.patches(x, lowest)
-    is_peak = (places >= 0) & ~(seen < unsqueeze(y, -1))
-    first = op.argmax(cast(is_peak, "int32"), axes=(x.rank,), keepdims=True, dtype="int64")
+    first = first_true((places >= 0) & ~(seen < unsqueeze(y, -1)), x.rank)
     return y, reshape(op.gather_elements(places, first, axis=x.rank), y.shape)
 
 
@@ -247,13 +246,11 @@ def _max_unpool(
     window = Window.over(x.shape[2:], **sliding)
     parts = zip(x.shape[2:], window.strides, window.shape, window.padding)
     shape = (*x.shape[:2], *((n - 1) * stride + k - sum(pads) for n, stride, k, pads in parts))
-    wanted = shape if output_shape is None else tuple(sizes(output_shape))
-    size = dims.size(shape)
-    zeros = op.full(0, shape=(size,), dtype=x.dtype)
-    y = op.scatter_elements(zeros, wrap(flat(indices), size), flat(x), axis=0)
-    widths = tuple((0, dims.normal(b - a)) for a, b in zip(shape, wanted, strict=True))
-    require(all(not isinstance(w, int) or w >= 0 for _, w in widths), "output_shape is too small")
-    return _pad(reshape(y, shape), tuple((0, dims.maximum(w, 0)) for _, w in widths[2:]), 0)
+    shape = shape if output_shape is None else tuple(sizes(output_shape))
+    zeros = op.full(0, shape=(dims.size(shape),), dtype=x.dtype)
+    return reshape(
+        op.scatter_elements(zeros, wrap(flat(indices), *zeros.shape), flat(x), axis=0), shape
+    )
 
 
 @converts("Col2Im")

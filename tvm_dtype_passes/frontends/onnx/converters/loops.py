@@ -1,0 +1,211 @@
+"""Repeating a step: unrolled if it is short, and otherwise as a recursive function.
+
+TVM's virtual machines recurse on the C stack, so the function runs a range of iterations by
+calling itself on each half. It is never more than 64 calls deep.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ....graph import dims
+from ....graph.builder import Builder, branch, call, constant, current, op
+from ....graph.dims import Dim
+from ....graph.graph import Graph, Value, defined_symbols
+from ....graph.indexing import reshape, scalar
+from ..folding import known
+from .operands import concat, entries, require, stack, unsqueeze, vector
+
+Functions: TypeAlias = dict[str, Graph]
+# From the iteration's number and the state: whether to go on, the next state, and what to collect.
+Step: TypeAlias = Callable[[Value, list[Any]], tuple[Value, list[Any], list[Value]]]
+
+_MAX_UNROLLED = 8
+_MAX_UNROLLED_WITH_SEQUENCES = 1024
+
+
+def always() -> Value:
+    return constant(True)
+
+
+def choose(condition: Value, *arms: Callable[[], Sequence[Any]]) -> list[Any]:
+    """An "if", or just one of its arms where the condition is known."""
+    if (truth := known(condition)) is not None:
+        return list(arms[0 if truth else 1]())
+    return branch(condition, *(lambda arm=arm: _tensors(arm()) for arm in arms))  # type: ignore[misc]
+
+
+def _tensors(items: Sequence[Any]) -> list[Value]:
+    problem = "sequences and optionals cannot pass through control flow that is decided at run time"
+    require(all(isinstance(item, Value) for item in items), problem)
+    return list(items)
+
+
+def _is_true(condition: Value) -> bool:
+    return bool(known(condition))
+
+
+def repeat(
+    step: Step, trips: Value, state: list[Any], functions: Functions, go: Value | None = None
+) -> tuple[list[Any], list[Value]]:
+    """The state after at most `trips` steps, and what they collected, along a new first axis."""
+    go = always() if go is None else go
+    (count,) = entries(trips)
+    has_sequences = not all(isinstance(item, Value) for item in state)
+    limit = _MAX_UNROLLED_WITH_SEQUENCES if has_sequences else _MAX_UNROLLED
+    is_short = isinstance(count, int) and 0 < count <= limit
+    if is_short and _is_true(go) and (unrolled := _unroll(step, count, state)):
+        return unrolled
+
+    body = _Body.trace(step, _tensors(state))
+
+    def run() -> list[Value]:
+        name = f"loop_{len(functions)}"
+        functions[name] = body.as_function(name)
+        arguments = [constant(0, "int64"), trips, *state, *body.environment()]
+        return call(name, arguments, body.result_types())[1:]
+
+    def skip() -> list[Value]:
+        shapes = ([d if body.is_fixed(d) else 0 for d in y.shape] for y in body.collected)
+        empty = zip(shapes, body.collected)
+        return [*state, *(op.full(0, shape=(0, *shape), dtype=y.dtype) for shape, y in empty)]
+
+    results = choose(go & (trips > 0), run, skip)
+    final, collected = results[: len(state)], results[len(state) :]
+    if count is not None and _is_true(go) and _is_true(body.go):
+        length = dims.maximum(count, 0)
+        collected = [reshape(y, (length, *y.shape[1:])) for y in collected]
+    return final, collected
+
+
+def _unroll(step: Step, count: int, state: list[Any]) -> tuple[list[Any], list[Value]] | None:
+    """Gives up if the loop may end early. What it emitted until then goes unused."""
+    rows = []
+    for index in range(count):
+        go, state, row = step(scalar(index), state)
+        rows.append(_tensors(row))
+        if known(go) is None and index < count - 1:
+            return None
+        if not _is_true(go):
+            break
+    return state, [stack(column, 0) for column in zip(*rows)]
+
+
+@dataclass
+class _Body:
+    """One iteration as a graph, which still reads values and symbols from around the loop."""
+
+    graph: Graph
+    captured: list[Value]
+    symbols: list[dims.Symbol]
+
+    @staticmethod
+    def trace(step: Step, initial: list[Value]) -> "_Body":
+        """Each dimension that the step changes becomes a symbol, until the state's type holds."""
+        state = [Value(x.dtype, x.shape) for x in initial]
+        varying: set[Dim] = set()
+        while True:
+            index = Value("int64", ())
+            with Builder() as builder:
+                go, after, collected = step(index, state)
+            types = [[(x.dtype, x.rank) for x in _tensors(side)] for side in (state, after)]
+            require(types[0] == types[1], f"the loop turns {state} into {after}")
+            shapes = [
+                tuple(
+                    m if m == n or m in varying else dims.fresh() for m, n in zip(a.shape, b.shape)
+                )
+                for a, b in zip(state, after)
+            ]
+            if shapes == [x.shape for x in state]:
+                break
+            varying |= {d for shape, x in zip(shapes, initial) for d in shape if d not in x.shape}
+            state = [Value(x.dtype, shape) for x, shape in zip(state, shapes)]
+        graph = builder.finish([index, *state], [go, *after, *_tensors(collected)])
+        own = {*graph.inputs, *(value for node in graph.walk() for value in node.outputs)}
+        captured = [x for x in graph.values() if x.constant is None and x not in own]
+        symbols = _free_symbols(graph, captured) - varying
+        return _Body(graph, captured, sorted(symbols, key=lambda symbol: symbol.sort_key()))
+
+    @property
+    def go(self) -> Value:
+        return self.graph.outputs[0]
+
+    @property
+    def state(self) -> list[Value]:
+        return self.graph.inputs[1:]
+
+    @property
+    def collected(self) -> list[Value]:
+        return self.graph.outputs[len(self.graph.inputs) :]
+
+    def is_fixed(self, dim: Dim) -> bool:
+        """Whether a dimension is the same in every iteration, and known outside the loop."""
+        return dims.symbols_in(dim) <= set(self.symbols)
+
+    def environment(self) -> list[Value]:
+        return [*self.captured, *([vector(self.symbols)] if self.symbols else [])]
+
+    def result_types(self) -> list[Value]:
+        stacked = (Value(y.dtype, (dims.fresh(), *y.shape)) for y in self.collected)
+        return [
+            Value(y.dtype, tuple(d if self.is_fixed(d) else dims.fresh() for d in y.shape))
+            for y in (self.go, *self.state, *stacked)
+        ]
+
+    def as_function(self, name: str) -> Graph:
+        """`name(first, count, *state, *environment)`, which runs one iteration or more."""
+        first, count = self.graph.inputs[0], Value("int64", ())
+        originals, split = [*self.state, *self.captured], len(self.graph.inputs)
+        # A parameter cannot mention the symbols from outside, which are bound only inside.
+        parameters = [
+            Value(
+                x.dtype, tuple(d if isinstance(d, int) else dims.fresh() for d in x.shape), x.name
+            )
+            for x in originals
+        ]
+        for parameter, x in zip(parameters, self.state):
+            pairs = zip(parameter.shape, x.shape)
+            parameter.shape = tuple(new if self.is_fixed(old) else old for new, old in pairs)
+        parameters += [Value("int64", (len(self.symbols),))] if self.symbols else []
+        state, environment = parameters[: split - 1], parameters[split - 1 :]
+
+        def once() -> list[Value]:
+            _substitute(self.graph, {x: reshape(p, x.shape) for x, p in zip(originals, parameters)})
+            current().nodes.extend(self.graph.nodes)
+            return [*self.graph.outputs[:split], *(unsqueeze(y, 0) for y in self.collected)]
+
+        def in_halves() -> list[Value]:
+            half = count // 2
+            early = call(name, [first, half, *state, *environment], self.result_types())
+
+            def go_on() -> list[Value]:
+                arguments = [first + half, count - half, *early[1:split], *environment]
+                late = call(name, arguments, self.result_types())
+                return [*late[:split], *(concat(y, 0) for y in zip(early[split:], late[split:]))]
+
+            return go_on() if _is_true(self.go) else branch(early[0], go_on, lambda: early)
+
+        with Builder() as builder:
+            if self.symbols:
+                op.bind(parameters[-1], symbols=tuple(self.symbols))
+            results = branch(count <= 1, once, in_halves)
+        return builder.finish([first, count, *parameters], results)
+
+
+def _free_symbols(graph: Graph, captured: list[Value]) -> set[dims.Symbol]:
+    """The symbols that a graph uses before any node of its own defines them."""
+    free = dims.symbols_in([x.shape for x in (*graph.inputs, *captured)])
+    defined: set[dims.Symbol] = set()
+    for node in graph.walk():
+        if node.op != "bind":
+            free |= dims.symbols_in(list(node.attrs.values())) - defined
+        defined |= set(defined_symbols(node)) - free
+    return free
+
+
+def _substitute(graph: Graph, replacements: dict[Value, Value]) -> None:
+    graph.outputs = [replacements.get(x, x) for x in graph.outputs]
+    for node in graph.nodes:
+        node.inputs = [replacements.get(x, x) for x in node.inputs]
+        for region in node.regions:
+            _substitute(region, replacements)

@@ -1,0 +1,182 @@
+"""Resize and Upsample, one axis at a time. Coordinates are computed in float64."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .... import dtypes
+from ....graph.builder import constant, op
+from ....graph.casts import cast
+from ....graph.dims import Dim
+from ....graph.graph import Value
+from ....graph.indexing import along, positions
+from ..folding import known
+from .interpolation import cubic, is_inside, linear, neighbours, real, to_index
+from .operands import Ints, axes_of, option, pick, require, sizes, tensor, wide
+from .table import converts
+
+
+@dataclass
+class _Axis:
+    """How one axis is resized. The scale is `stretched / unit`, kept apart so that ties are exact."""
+
+    axis: int
+    length: Dim
+    count: Dim
+    stretched: Value
+    unit: Value
+    crop: tuple[Value, Value] | None = None
+
+    @property
+    def scale(self) -> Value:
+        return self.stretched / self.unit
+
+    def is_unchanged(self) -> bool:
+        is_whole = self.crop is None or [known(end) for end in self.crop] == [0, 1]
+        is_unscaled = self.stretched is self.unit or known(self.scale) == 1
+        return self.count == self.length and is_unscaled and is_whole
+
+    def sources(self, transformation: str) -> Value:
+        """Where in the input each element of the result lies."""
+        y, length, count = (
+            cast(positions(self.count), "float64"),
+            real(self.length),
+            real(self.count),
+        )
+        centres = (y + 0.5) * self.unit / self.stretched
+        gaps = op.maximum(count - 1, 1)
+        formulas = {
+            "align_corners": y * (length - 1) / gaps,
+            "asymmetric": y * self.unit / self.stretched,
+            "half_pixel": centres - 0.5,
+            "half_pixel_symmetric": (length - count / self.scale) / 2 + centres - 0.5,
+            "pytorch_half_pixel": op.where(count > 1, centres - 0.5, 0),
+            "tf_half_pixel_for_nn": centres,
+        }
+        if self.crop is None:
+            return option("coordinate_transformation_mode", transformation, formulas)
+        start, end = self.crop
+        span = (end - start) * (length - 1)
+        return start * (length - 1) + op.where(count > 1, y * span / gaps, span / 2)
+
+
+_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
+    "ceil": op.ceil,
+    "floor": op.floor,
+    "round_prefer_ceil": lambda x: op.floor(x + 0.5),
+    "round_prefer_floor": lambda x: op.ceil(x - 0.5),
+}
+
+
+def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_Axis]:
+    plans = []
+    for position, axis in enumerate(axes):
+        length, scale = x.shape[axis], cast(pick(scales, 0, position), "float64")
+        factor = known(scale)
+        require(factor is None or 0 < factor < 2**31, f"a scale is {factor}")
+        is_whole = factor is not None and factor % 1 == 0
+        (count,) = [length * int(factor)] if is_whole else sizes(op.floor(real(length) * scale))
+        plans.append(_Axis(axis, length, count, scale, real(1)))
+    return plans
+
+
+def _by_sizes(x: Value, axes: Sequence[int], counts: Sequence[Dim], policy: str) -> list[_Axis]:
+    plans = []
+    for axis, count in zip(axes, counts):
+        unit = real(x.shape[axis])
+        stretched = unit if count == x.shape[axis] else real(count)
+        plans.append(_Axis(axis, x.shape[axis], count, stretched, unit))
+    policies = {"stretch": None, "not_larger": op.minimum, "not_smaller": op.maximum}
+    if extreme := option("keep_aspect_ratio_policy", policy, policies):
+        scale = functools.reduce(extreme, (plan.scale for plan in plans))
+        for plan in plans:
+            (plan.count,) = sizes(op.floor(scale * plan.unit + 0.5))
+            plan.stretched, plan.unit = scale, real(1)
+    return plans
+
+
+@converts("Resize", "Upsample")
+def _resize(
+    x: Value,
+    *operands: Any,
+    opset: int,
+    mode: str,
+    scales: Any = None,
+    axes: Ints | None = None,
+    antialias: int = 0,
+    coordinate_transformation_mode: str = "asymmetric",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    nearest_mode: str = "",
+) -> Value:
+    given = [None if v is None or 0 in v.shape else v for v in operands]
+    roi, scales, counts = (
+        (*given, None, None, None)[:3] if opset >= 11 else (None, *(given or [scales]), None)
+    )
+    require((scales is None) != (counts is None), "either scales or sizes must be given")
+    resized = axes_of(range(x.rank) if axes is None else axes, x.rank)
+    target = tensor(scales, "float32") if counts is None else counts
+    require(target.shape == (len(resized),), f"{target} does not suit the axes {resized}")
+    if counts is None:
+        plans = _by_scales(x, resized, target)
+    else:
+        plans = _by_sizes(x, resized, sizes(counts), keep_aspect_ratio_policy)
+    if coordinate_transformation_mode == "tf_crop_and_resize":
+        require(roi is not None and roi.shape == (2 * len(plans),), "roi does not suit the axes")
+        for position, plan in enumerate(plans):
+            start, end = (pick(roi, 0, position + offset) for offset in (0, len(plans)))
+            plan.crop = cast(start, "float64"), cast(end, "float64")
+
+    kernels = {"linear": (linear, 1), "cubic": (functools.partial(cubic, a=cubic_coeff_a), 2)}
+    kernel = option("mode", mode, {"nearest": None, "bilinear": kernels["linear"], **kernels})
+    y = x if kernel is None else wide(x) if dtypes.is_float(x.dtype) else cast(x, "float64")
+    kept = constant(True)
+    for plan in plans:
+        if plan.is_unchanged() and coordinate_transformation_mode != "tf_half_pixel_for_nn":
+            continue
+        sources = plan.sources(coordinate_transformation_mode)
+        if kernel:
+            y = _interpolate(y, plan, sources, *kernel, antialias, exclude_outside)
+        else:
+            y = op.take(
+                y, to_index(_nearest(sources, plan, nearest_mode), plan.length), axis=plan.axis
+            )
+        if plan.crop:
+            kept = kept & along(is_inside(sources, plan.length), [plan.axis], x.rank)
+    if kept.rank:
+        y = op.where(kept, y, extrapolation_value)
+    if y.dtype != x.dtype and not dtypes.is_float(x.dtype):
+        require(x.dtype not in ("int64", "uint64", "bool"), f"cannot interpolate {x.dtype}")
+        y = op.clip(op.round(y), *dtypes.limits(x.dtype))
+    return cast(y, x.dtype)
+
+
+def _nearest(sources: Value, plan: _Axis, nearest_mode: str) -> Value:
+    if nearest_mode:
+        return option("nearest_mode", nearest_mode, _ROUNDINGS)(sources)
+    return op.where(plan.scale < 1, op.ceil(sources), op.floor(sources))  # before opset 11
+
+
+def _interpolate(
+    x: Value,
+    plan: _Axis,
+    sources: Value,
+    kernel: Callable[[Value], Value],
+    radius: Dim,
+    antialias: int,
+    exclude_outside: int,
+) -> Value:
+    squeeze = op.minimum(plan.scale, 1) if antialias else real(1)
+    (radius,) = sizes(op.ceil(radius / squeeze))
+    places, distances = neighbours(sources, radius)
+    weights = kernel(distances * squeeze)
+    if exclude_outside:
+        weights = op.where(is_inside(places, plan.length), weights, 0)
+    if antialias or exclude_outside:
+        weights = weights / op.sum(weights, axes=(1,), keepdims=True)
+    seen = op.take(x, to_index(places, plan.length), axis=plan.axis)
+    weights = along(cast(weights, x.dtype), [plan.axis, plan.axis + 1], seen.rank)
+    return op.sum(seen * weights, axes=(plan.axis + 1,))
