@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -66,6 +67,15 @@ def current() -> Builder:
 def append(node: Node) -> list[Value]:
     current().nodes.append(node)
     return node.outputs
+
+
+@contextlib.contextmanager
+def inserting() -> Iterator[None]:
+    """Mark the nodes that are emitted meanwhile as ours."""
+    start = len(current().nodes)
+    yield
+    for node in current().nodes[start:]:
+        node.inserted = True
 
 
 def constant(data: Any, dtype: str | None = None, name: str = "") -> Value:

@@ -3,28 +3,27 @@
 import math
 
 from .. import dtypes
-from .builder import constant, current, op
+from .builder import constant, current, inserting, op
 from .graph import Node, Value
 
 _FLOAT32_ULP = 2.0**-23
 
 
-def cast(value: Value, dtype: str, *, plain_nans: bool = False) -> Value:
-    """Return `value` as `dtype`. A constant is converted now, and no cast is made twice.
+def cast(value: Value, dtype: str, *, any_nan: bool = False, fold: bool = True) -> Value:
+    """Return `value` as `dtype`. No cast is made twice.
 
-    `plain_nans` promises that any NaN in `value` is one that bfloat16 can spell.
+    any_nan: `value` may hold NaNs with more payload than bfloat16 has.
+    fold: convert a constant now. A scalar always is.
     """
     if value.dtype == dtype:
         return value
     casts = current().casts
     if (value, dtype) not in casts:
-        if value.constant is not None:
-            casts[value, dtype] = constant(value.constant, dtype)
+        if value.constant is not None and (fold or value.constant.size == 1):
+            casts[value, dtype] = constant(value.constant, dtype, value.name)
         else:
-            start = len(current().nodes)
-            casts[value, dtype] = _convert(value, dtype, plain_nans)
-            for node in current().nodes[start:]:
-                node.inserted = True
+            with inserting():
+                casts[value, dtype] = _convert(value, dtype, any_nan)
     return casts[value, dtype]
 
 
@@ -32,10 +31,9 @@ def explicit_cast(value: Value, dtype: str) -> Value:
     """A cast that is part of what the model means, so that the interpreter rounds at it too."""
     if value.dtype == dtype or value.constant is not None:
         return cast(value, dtype)
-    result = cast(value, dtype)
-    del current().casts[value, dtype]
-    assert result.producer
-    result.producer.inserted = False
+    with inserting():
+        result = _convert(value, dtype, any_nan=True)
+    current().nodes[-1].inserted = False
     return result
 
 
@@ -53,16 +51,16 @@ def is_faulty(node: Node) -> bool:
     )
 
 
-def _convert(value: Value, dtype: str, plain_nans: bool) -> Value:
+def _convert(value: Value, dtype: str, any_nan: bool) -> Value:
     if value.dtype == "bfloat16" and dtype != "float32":
-        return _convert(cast(value, "float32"), dtype, plain_nans)
+        return _convert(cast(value, "float32"), dtype, any_nan)
     if dtype == "bool" and dtypes.is_float(value.dtype):
         return ~op.equal(value, 0)  # TVM's own cast, and its `!=`, make NaN false
     if value.dtype == "float64" and dtype == "float16":
         value = _round_to_float32_off_ties(value)
     if dtype == "bfloat16":
         value = cast(value, "float32")
-        if not plain_nans:  # TVM rounds a NaN's payload, which can carry over into inf or -0
+        if any_nan:  # TVM rounds a NaN's payload, which can carry over into inf or -0
             value = op.where(op.isnan(value), math.nan, value)
     return op.cast(value, dtype=dtype)
 

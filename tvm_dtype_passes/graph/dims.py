@@ -26,6 +26,10 @@ def is_symbol(dim: Dim) -> bool:
     return isinstance(dim, sympy.Symbol)
 
 
+def is_named(dim: Dim) -> bool:
+    return is_symbol(dim) and not isinstance(dim, sympy.Dummy)
+
+
 def is_static(dims: Iterable[Dim]) -> bool:
     return all(isinstance(dim, int) for dim in dims)
 

@@ -47,7 +47,7 @@ class Value:
     name: str = ""
     constant: np.ndarray | None = None
     producer: Node | None = None
-    origin: Any = None  # the constant or parameter that this was read from
+    origin: Any = None  # TVM's tensor for a constant, and its variable for a parameter
 
     @property
     def rank(self) -> int:
@@ -82,7 +82,7 @@ class Node:
     attrs: dict[str, Any] = field(default_factory=dict)
     regions: list[Graph] = field(default_factory=list)  # the branches of an "if"
     origin: Any = None  # how to write this node again as the user spelled it
-    inserted: bool = False  # a cast of ours or a part of one, as opposed to the model's
+    inserted: bool = False  # part of a cast or a workaround of ours, and not of the model
     pinned: bool = False  # its operands' dtypes cannot change, as those of a call_tir cannot
     pure: bool = True
 

@@ -1,0 +1,11 @@
+"""The adapters: `read` a module of the installed TVM into a program, and `write` one back."""
+
+import importlib
+
+from .version import IR
+
+_adapter = importlib.import_module(f".{IR}", __name__)
+read = _adapter.read
+write = _adapter.write
+ROWS = _adapter.ROWS
+PINNED = _adapter.PINNED

@@ -53,3 +53,18 @@ def view(tensor: Any) -> np.ndarray:
     if 0 in tensor.shape or not str(tensor.device).startswith("cpu"):
         return to_numpy(tensor)
     return np.asarray(_Memory(tensor)).view(str(tensor.dtype))
+
+
+def relax_constant(tensor: Any, span: Any) -> Any:
+    if hasattr(tvm.ir, "GenericConst"):  # 0.27
+        ty = tvm.relax.TensorType(list(tensor.shape), str(tensor.dtype))
+        return tvm.ir.GenericConst(tensor, ty, span)
+    return tvm.relax.Constant(tensor, None, span)
+
+
+def relax_constant_data(expr: Any) -> Any:
+    """The tensor in a Relax constant, or None for any other expression."""
+    if hasattr(tvm.ir, "GenericConst"):
+        data = expr.value if isinstance(expr, tvm.ir.GenericConst) else None
+        return data if isinstance(data, tvm.runtime.Tensor) else None
+    return expr.data if isinstance(expr, tvm.relax.Constant) else None

@@ -1,0 +1,120 @@
+"""A plan says what a pass changes, and `apply` builds the program that results."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .builder import Builder, append, repeat
+from .casts import cast
+from .graph import Graph, Node, Program, Value, name_values
+
+
+class Retyping(NamedTuple):
+    operands: Sequence[str]
+    results: Sequence[str]
+
+
+@dataclass
+class Plan:
+    """
+    retyped: nodes that compute in other dtypes. Casts go round them.
+    replaced: nodes that give way to what a function of the node and its operands emits.
+    stored: tensors whose dtype changes. Each consumer takes such a tensor straight from the
+        dtype that it was computed in, so that no casts come in pairs.
+    dissolved: casts that pass their operand on as it is, for each consumer to convert.
+    inputs: for an input of `main`, its new dtype, and the way from there to the old input.
+    outputs: for a position among the outputs of `main`, what to return there. The function is
+        given the way from any old value to its new one.
+    keep_storage: widen a constant in the graph, and not at compile time.
+    """
+
+    retyped: dict[Node, Retyping] = field(default_factory=dict)
+    replaced: dict[Node, Callable[..., Any]] = field(default_factory=dict)
+    stored: dict[Value, str] = field(default_factory=dict)
+    dissolved: set[Node] = field(default_factory=set)
+    inputs: dict[Value, tuple[str, Callable[[Value], Value]]] = field(default_factory=dict)
+    outputs: dict[int, Callable[[Callable[[Value], Value]], Value]] = field(default_factory=dict)
+    keep_storage: bool = False
+
+    def dtype_of(self, value: Value) -> str:
+        return self.stored.get(value, value.dtype)
+
+    def apply(self, program: Program) -> Program:
+        """Return the new program, or the same object if there is nothing to do."""
+        if not (self.retyped or self.replaced or self.stored or self.inputs or self.outputs):
+            return program
+        rewriter = _Rewriter(self, program)
+        functions = {name: rewriter.function(graph) for name, graph in program.functions.items()}
+        return name_values(dataclasses.replace(program, functions=functions))
+
+
+class _Rewriter:
+    def __init__(self, plan: Plan, program: Program) -> None:
+        self.plan, self.program = plan, program
+        self.new: dict[Value, Value] = {}  # in the dtype that its consumers start from
+        self.computed: dict[Value, Value] = {}  # before any cast back
+
+    def function(self, graph: Graph) -> Graph:
+        with Builder() as builder:
+            inputs = [self._input(value) for value in graph.inputs]
+            self._nodes(graph)
+            changed = self.plan.outputs if graph is self.program.main else {}
+            outputs = [
+                changed[index](self._get) if index in changed else self._get(value)
+                for index, value in enumerate(graph.outputs)
+            ]
+        return dataclasses.replace(builder.finish(inputs, outputs), **_boundary(graph))
+
+    def _input(self, old: Value) -> Value:
+        dtype, restore = self.plan.inputs.get(old, (self.plan.dtype_of(old), lambda value: value))
+        parameter = dataclasses.replace(old, dtype=dtype)
+        self.new[old] = restore(parameter)
+        return parameter
+
+    def _get(self, old: Value, dtype: str | None = None) -> Value:
+        value, dtype = self.new.get(old, old), dtype or self.plan.dtype_of(old)
+        return cast(value, dtype, any_nan=old in self.plan.stored, fold=not self.plan.keep_storage)
+
+    def _nodes(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            for old, value in zip(node.outputs, self._node(node), strict=True):
+                self.computed[old] = value
+                if old not in self.plan.stored and node not in self.plan.dissolved:
+                    value = cast(value, old.dtype)
+                value.name = value.name or old.name
+                self.new[old] = value
+
+    def _node(self, node: Node) -> Sequence[Value]:
+        if node in self.plan.dissolved:
+            return [self.computed.get(old, self.new.get(old, old)) for old in node.inputs]
+        if node.op == "if":
+            return self._if(node)
+        typing = self.plan.retyped.get(node) or self._usual_typing(node)
+        operands = [self._get(old, dtype) for old, dtype in zip(node.inputs, typing.operands)]
+        if node not in self.plan.replaced:
+            return repeat(node, operands, typing.results)
+        results = self.plan.replaced[node](node, *operands)
+        return [results] if isinstance(results, Value) else results
+
+    def _usual_typing(self, node: Node) -> Retyping:
+        if node.op == "call":
+            callee = self.program.functions[node.attrs["function"]]
+            sides = callee.inputs, callee.outputs
+            return Retyping(*([self.plan.dtype_of(value) for value in side] for side in sides))
+        return Retyping([v.dtype for v in node.inputs], [v.dtype for v in node.outputs])
+
+    def _if(self, node: Node) -> Sequence[Value]:
+        condition = self._get(node.inputs[0])
+        outputs = [Value(self.plan.dtype_of(old), old.shape) for old in node.outputs]
+        regions = []
+        for region in node.regions:
+            with Builder(branch=True) as builder:
+                self._nodes(region)
+                results = [self._get(old, new.dtype) for old, new in zip(region.outputs, outputs)]
+            regions.append(builder.finish([], results))
+        return append(dataclasses.replace(node, inputs=[condition], outputs=outputs, regions=regions))
+
+
+def _boundary(graph: Graph) -> dict[str, Any]:
+    return {key: getattr(graph, key) for key in ("input_layout", "output_layout", "origin")}

@@ -1,0 +1,63 @@
+"""Between Relax's symbolic sizes and ours."""
+
+import operator
+from typing import Any
+
+import sympy
+from tvm import tirx
+
+from ...graph import dims
+from ...graph.dims import Dim
+
+_FROM_TVM = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "FloorMod": operator.mod,
+    "Min": sympy.Min,
+    "Max": sympy.Max,
+}
+_TO_TVM = {
+    "add": operator.add,
+    "multiply": operator.mul,
+    "floor_divide": tirx.floordiv,
+    "floor_mod": tirx.floormod,
+    "minimum": tirx.min,
+    "maximum": tirx.max,
+}
+
+
+class Sizes:
+    """The variable for each symbol, and the symbol for each variable."""
+
+    def __init__(self, known: "Sizes | None" = None) -> None:
+        self.variables: dict[dims.Symbol, Any] = dict(known.variables) if known else {}
+        self.symbols: dict[Any, dims.Symbol] = dict(known.symbols) if known else {}
+
+    def read(self, expr: Any) -> Dim | None:
+        """None for an expression that we have no form for."""
+        if isinstance(expr, tirx.IntImm):
+            return expr.value
+        if isinstance(expr, tirx.Var):
+            if expr not in self.symbols:
+                named = dims.symbol(str(expr.name))
+                self._pair(dims.fresh(named.name) if named in self.variables else named, expr)
+            return self.symbols[expr]
+        if combine := _FROM_TVM.get(type(expr).__name__):
+            a, b = self.read(expr.a), self.read(expr.b)
+            return None if a is None or b is None else dims.normal(combine(a, b))
+        return None
+
+    def write(self, dim: Dim) -> Any:
+        return dims.translate(dim, self._leaf, lambda op, a, b: _TO_TVM[op](a, b))
+
+    def _leaf(self, dim: Dim) -> Any:
+        if isinstance(dim, int):
+            return tirx.IntImm("int64", dim)
+        if dim not in self.variables:
+            self._pair(dim, tirx.Var(dim.name, "int64"))
+        return self.variables[dim]
+
+    def _pair(self, symbol: dims.Symbol, variable: Any) -> None:
+        self.variables[symbol], self.symbols[variable] = variable, symbol

@@ -1,0 +1,129 @@
+"""Writes a program as a Relay module."""
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tvm
+from tvm import relay
+
+from ...graph import dims
+from ...graph.graph import Graph, Node, Program, Tree, Value, flatten, nest
+from .. import version
+from ..reading import declared_dtype, is_retyped, span
+from ..writing import Expr, arguments, parameters, paths, spellable, with_output_names
+from .inference import infer_types, tensor_type
+from .reader import DIM_NAMES, fields, plain
+from .spellings import SPELLINGS, can_spell, int64
+
+
+def write(program: Program) -> tvm.IRModule:
+    program = spellable(program, can_spell)
+    module = program.origin.clone() if program.origin else tvm.IRModule()
+    known = {variable.name_hint: variable for variable in module.get_global_vars()}
+    names = {name: known.get(name) or relay.GlobalVar(name) for name in program.functions}
+    for name, graph in program.functions.items():
+        function = _Writer(program, names).function(graph, annotated=name != program.entry)
+        if name == program.entry:
+            function = _with_dim_names(with_output_names(function, program.output_names), graph)
+        module[names[name]] = function
+    return infer_types(module)
+
+
+def _with_dim_names(function: Any, graph: Graph) -> Any:
+    names = {
+        value.name: [dim.name if dims.is_named(dim) else "" for dim in value.shape]
+        for value in graph.inputs
+        if any(map(dims.is_named, value.shape))
+    }
+    return function.with_attr(DIM_NAMES, names) if names else function
+
+
+def _type(tree: Tree) -> Any:
+    return nest(tree, (tensor_type(v.dtype, v.shape) for v in flatten(tree)), relay.TupleType)
+
+
+class _Writer:
+    def __init__(self, program: Program, names: dict[str, Any]) -> None:
+        self.program, self.names = program, names
+        self.exprs: dict[Value, Expr] = {}
+        # For each symbol, how to compute it from the tensor that defines it.
+        self.symbols: ChainMap[dims.Symbol, Callable[[], Expr]] = ChainMap()
+
+    def function(self, graph: Graph, annotated: bool) -> Any:
+        variables = []
+        for name, tree in parameters(graph):
+            variables.append(relay.Var(name, _type(tree)))
+            self._unpack(variables[-1], tree)
+        body = self._body(graph, graph.output_layout)
+        # Inference needs the result's type to get round a recursion.
+        result = _type(nest(graph.output_layout, graph.outputs)) if annotated else None
+        return relay.Function(variables, body, result, attrs=getattr(graph.origin, "attrs", None))
+
+    def _body(self, graph: Graph, layout: Tree) -> Expr:
+        self.symbols = self.symbols.new_child()
+        for node in graph.nodes:
+            self._node(node)
+        self.symbols = self.symbols.parents
+        return nest(layout, map(self._expr, graph.outputs), relay.Tuple)
+
+    def _expr(self, value: Value) -> Expr:
+        if value not in self.exprs:
+            tensor = version.to_tensor(value.constant) if value.origin is None else value.origin
+            self.exprs[value] = relay.Constant(tensor, span(value))
+        return self.exprs[value]
+
+    def _node(self, node: Node) -> None:
+        operands = [self._expr(value) for value in node.inputs]
+        layout: Tree = None if len(node.outputs) == 1 else (None,) * len(node.outputs)
+        if node.origin:
+            expr, layout = _as_before(node, operands), node.origin.results
+        elif node.op == "if":
+            expr = relay.If(operands[0], *(self._body(arm, layout) for arm in node.regions))
+        elif node.op == "call":
+            callee = self.program.functions[node.attrs["function"]]
+            inputs = arguments(callee.input_layout, operands, relay.Tuple)
+            expr, layout = self.names[node.attrs["function"]](*inputs), callee.output_layout
+        else:
+            if node.op == "bind":
+                self._define(node.attrs["symbols"], lambda: operands[0])
+            attrs = {key: self._attribute(attr) for key, attr in node.attrs.items()}
+            expr = SPELLINGS[node.op](node, *operands, **attrs)
+        if layout is None and isinstance(expr, relay.Call) and expr not in operands:
+            expr = relay.Call(expr.op, expr.args, expr.attrs, span=span(node.output))
+        self._unpack(expr, nest(layout, node.outputs))
+
+    def _unpack(self, expr: Expr, tree: Tree) -> None:
+        """Bind the values of `tree` to the parts of `expr`."""
+        for value, path in zip(flatten(tree), paths(tree)):
+            part = expr
+            for index in path:
+                part = relay.TupleGetItem(part, index, span(value))
+            self.exprs[value] = part
+            self._define(value.shape, functools.partial(relay.shape_of, part, "int64"))
+
+    def _define(self, sizes: Iterable[dims.Dim], vector: Callable[[], Expr]) -> None:
+        for index, size in enumerate(sizes):
+            if dims.is_symbol(size) and size not in self.symbols:
+                self.symbols[size] = functools.cache(lambda i=index: relay.take(vector(), int64(i), 0))
+
+    def _attribute(self, attr: Any) -> Any:
+        if isinstance(attr, tuple):
+            return tuple(map(self._attribute, attr))
+        if not dims.symbols_in(attr):
+            return attr
+        return dims.translate(
+            attr,
+            lambda leaf: int64(leaf) if isinstance(leaf, int) else self.symbols[leaf](),
+            lambda op, a, b: getattr(relay, op)(a, b),
+        )
+
+
+def _as_before(node: Node, operands: Sequence[Expr]) -> Expr:
+    call, attrs = node.origin.expr, node.origin.expr.attrs
+    if is_retyped(node):
+        before = fields(attrs)
+        if changes := declared_dtype(node, {key: plain(item) for key, item in before.items()}):
+            attrs = tvm.ir.make_node(str(attrs).partition("(")[0], **before | changes)
+    return relay.Call(call.op, arguments(node.origin.arguments, operands, relay.Tuple), attrs)
