@@ -1,8 +1,20 @@
-"""Small ONNX models for tests, from ONNX's text syntax or from one node."""
+"""Small ONNX models for tests, and three ways to run one."""
 
+import ml_dtypes
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+import tvm_dtype_passes as dp
+from tvm_dtype_passes import dtypes
+from tvm_dtype_passes.frontends.onnx import read
+from tvm_dtype_passes.interpreter import Interpreter
+
+bfloat16 = ml_dtypes.bfloat16
+
+# Relative to each element and the largest together. Floats of 16 bits may be one step off.
+TOLERANCES = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 1e-5, "float64": 1e-12}
 
 
 def parse(text, opset=21, **constants):
@@ -37,3 +49,58 @@ def one_node(
         [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+def noise(*shape, dtype="float32"):
+    """The same numbers for the same shape: about ±1 as floats, and about ±20 as integers."""
+    values = np.random.default_rng(shape).normal(size=shape)
+    return np.asarray(values if dtypes.is_float(np.dtype(dtype)) else values * 20).astype(dtype)
+
+
+def interpreted(model, feeds, rounded=False):
+    """The outputs of the imported graph in NumPy, with their declared dtypes."""
+    program = read(model)
+    inputs = [np.asarray(feeds[value.name]) for value in program.main.inputs]
+    results = Interpreter(program, rounded=rounded).run(inputs)
+    return [dtypes.convert(array, v.dtype) for array, v in zip(results, program.main.outputs)]
+
+
+def compiled(model, **options):
+    """A function from feeds to the outputs that TVM computes, in the model's own dtypes."""
+    built = dp.compile(model, bf16="keep", **options)
+    return lambda feeds: list(built.run(feeds).values())
+
+
+def reference(model, feeds):
+    """The outputs of `onnx.reference`, with float64 for every float input and initializer."""
+    wide = onnx.ModelProto()
+    wide.CopyFrom(model)
+    for tensor in wide.graph.initializer:
+        array = dtypes.widen(numpy_helper.to_array(tensor))
+        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    for info in wide.graph.input:
+        if dtypes.is_float(feeds[info.name].dtype):
+            info.type.tensor_type.elem_type = TensorProto.DOUBLE
+    with np.errstate(all="ignore"):
+        wide_feeds = {name: dtypes.widen(array) for name, array in feeds.items()}
+        return list(map(np.asarray, ReferenceEvaluator(wide).run(None, wide_feeds)))
+
+
+def assert_close(got, want, tolerance=None):
+    """Lists of outputs agree: integers exactly, and floats as closely as `got`'s dtype allows."""
+    for actual, expected in zip(got, want, strict=True):
+        assert actual.shape == np.shape(expected)
+        if not dtypes.is_float(actual.dtype):
+            np.testing.assert_array_equal(actual, expected)
+            continue
+        expected = np.asarray(expected, "float64")
+        relative = max(tolerance or 0, TOLERANCES[actual.dtype.name])
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        np.testing.assert_allclose(dtypes.widen(actual), expected, relative, relative * largest)
+
+
+def assert_identical(got, want):
+    """Lists of outputs have the same dtypes, shapes and values."""
+    assert [array.dtype for array in got] == [array.dtype for array in want]
+    for actual, expected in zip(got, want):
+        np.testing.assert_array_equal(dtypes.widen(actual), dtypes.widen(expected), strict=True)

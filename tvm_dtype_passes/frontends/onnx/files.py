@@ -33,7 +33,10 @@ def load_model(path: Path) -> onnx.ModelProto:
 
 def element_type(code: int, owner: str) -> str:
     """The dtype of an ONNX element type, if TVM can hold it."""
-    dtype = _numpy_dtype(code, owner).name
+    return check_dtype(_numpy_dtype(code, owner).name, owner)
+
+
+def check_dtype(dtype: str, owner: str) -> str:
     if dtype not in dtypes.ALL:
         raise Error(f"{owner} has the type {dtype}, which TVM cannot hold")
     return dtype
@@ -76,9 +79,8 @@ def _external_data(tensor: TensorProto, dtype: np.dtype, model_path: Path | None
         raise Error(f"{subject} is not loaded; pass the model's path, so that it can be found")
     path = (model_path.parent / location).resolve()
     # In a Hugging Face cache, the model and its data are both links into one other folder.
-    if not any(
-        map(path.is_relative_to, [model_path.parent.resolve(), model_path.resolve().parent])
-    ):
+    folders = model_path.parent.resolve(), model_path.resolve().parent
+    if not any(map(path.is_relative_to, folders)):
         raise Error(f"{subject} lies outside the model's folder")
     if not path.is_file():
         raise Error(f"{subject} is missing")

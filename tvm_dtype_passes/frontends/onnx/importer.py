@@ -21,9 +21,9 @@ from ...graph.graph import Graph, Program, Value, name_values
 from . import schemas
 from .converters import CONVERTERS, context_of
 from .converters.operands import wide
-from .files import load_tensor
+from .files import check_dtype, load_tensor
 from .folding import fold
-from .inputs import model_inputs
+from .interface import check_output, model_inputs, unique_names
 from .ordering import check_nesting, in_order
 
 # Functions that call each other twice over would otherwise make a small file take for ever.
@@ -37,30 +37,25 @@ def import_model(
 ) -> Program:
     if not model.graph.output:
         raise Error("the model has no graph with outputs; it is truncated, or not an ONNX model")
-    names = [info.name for info in model.graph.output]
-    if len(set(names)) < len(names) or not all(name and isinstance(name, str) for name in names):
-        raise Error(f"each output needs a name of its own, but they are {names}")
+    names = unique_names(model.graph.output, "output")
     inputs = model_inputs(model.graph, shapes)
     local_functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     scope = _Scope(path, local_functions, _opset(model, 1 if model.ir_version < 3 else 0))
     with Builder() as builder:
         outputs = scope.run_graph(model.graph, {value.name: value for value in inputs})
-    for name, output in zip(names, outputs):
-        if not isinstance(output, Value):
-            raise Error(f"the output {name!r} must be a tensor, not a sequence or an optional")
-        _check_dtype(output)
-    functions = {"main": builder.finish(inputs, outputs)}
-    # A loop is defined after those inside it. One whose results went unused is left out.
-    called = _callees(functions["main"])
-    for name, graph in reversed(scope.functions.items()):
+    for info, output in zip(model.graph.output, outputs):
+        check_output(info, output)
+    main = builder.finish(inputs, outputs)
+    return name_values(Program(_reachable({**scope.functions, "main": main}), names))
+
+
+def _reachable(functions: dict[str, Graph]) -> dict[str, Graph]:
+    """`main` and the loops whose results it uses. Each function comes after those that it calls."""
+    called = {"main"}
+    for name, graph in reversed(functions.items()):
         if name in called:
-            functions[name] = graph
-            called |= _callees(graph)
-    return name_values(Program(functions, names))
-
-
-def _callees(graph: Graph) -> set[str]:
-    return {node.attrs["function"] for node in graph.walk() if node.op == "call"}
+            called.update(node.attrs["function"] for node in graph.walk() if node.op == "call")
+    return {name: graph for name, graph in reversed(functions.items()) if name in called}
 
 
 @dataclass(frozen=True)
@@ -150,7 +145,7 @@ class _Scope:
         schemas.check_operands(schema, operands)
         for operand in operands:
             if isinstance(operand, Value) and node.op_type not in _DECODERS:
-                _check_dtype(operand)
+                check_dtype(operand.dtype, f"the tensor {operand.name!r}")
         convert = self._call_converter if node.op_type in CONVERTERS else self._inline_definition
         start = len(current().nodes)
         results = convert(node, operands, schemas.with_defaults(schema, given))
@@ -213,11 +208,6 @@ class _Scope:
 def _opset(owner: onnx.ModelProto | onnx.FunctionProto, default: int) -> int:
     versions = (entry.version for entry in owner.opset_import if entry.domain in ("", "ai.onnx"))
     return next(versions, default)
-
-
-def _check_dtype(value: Value) -> None:
-    if value.dtype not in dtypes.ALL:
-        raise Error(f"the tensor {value.name!r} has the type {value.dtype}, which TVM cannot hold")
 
 
 def _describe(node: onnx.NodeProto, operands: Sequence[Any]) -> str:

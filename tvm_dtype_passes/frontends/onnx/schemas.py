@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto, helper
-from onnx.defs import OpSchema
 
 from ... import dtypes
 from ...errors import Error
 from ...graph.graph import Value
 
+OpSchema: TypeAlias = Any  # onnx's stubs leave out half of `onnx.defs.OpSchema`
+
+_REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 _NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
 
 
@@ -45,7 +47,7 @@ def check_operands(schema: OpSchema, operands: Sequence[Any]) -> None:
         raise Error(f"the op cannot have {len(operands)} inputs")
     newest = _formals(find_schema(schema.name, _NEWEST_OPSET).inputs, len(operands))
     for formal, widest, x in zip(_formals(schema.inputs, len(operands)), newest, operands):
-        if x is None and formal.option == OpSchema.FormalParameterOption.Single:
+        if x is None and formal.option == _REQUIRED:
             raise Error(f"the input {formal.name} is missing")
         if isinstance(x, Value) and x.dtype in dtypes.ALL:
             kind = "float" if dtypes.is_float(x.dtype) else "bool" if x.dtype == "bool" else "int"

@@ -10,7 +10,7 @@ from ....graph.builder import constant, op
 from ....graph.casts import cast
 from ....graph.graph import Value
 from ....graph.indexing import positions, scalar
-from ..files import element_type
+from ..files import check_dtype, element_type
 from ..folding import known
 from .operands import (
     axis_of,
@@ -45,10 +45,7 @@ def _constant(**attributes: Any) -> Value:
 @converts("ConstantOfShape")
 def _constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Value:
     fill = constant(0, "float32") if value is None else constant(value.reshape(()))
-    require(
-        fill.dtype in dtypes.ALL, f"the result has the type {fill.dtype}, which TVM cannot hold"
-    )
-    return op.full(fill, shape=tuple(sizes(shape)), dtype=fill.dtype)
+    return op.full(fill, shape=tuple(sizes(shape)), dtype=check_dtype(fill.dtype, "the result"))
 
 
 @converts("Shape")

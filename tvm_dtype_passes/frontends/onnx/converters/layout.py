@@ -94,9 +94,8 @@ def split_up(
         ends = [each * part for part in range(1, outputs + 1)]
         ends = [dims.minimum(end, length) for end in ends] if num_outputs else ends
     else:
-        counts = sizes(split) if isinstance(split, Value) and split.constant is None else None
-        ends = list(itertools.accumulate(counts or numbers(split, "the sizes")))
-        if counts and None in entries(split):
+        ends = list(itertools.accumulate(sizes(split)))
+        if None in entries(split):  # sizes that come at run time must not reach past the end
             ends = [dims.minimum(end, length) for end in ends]
     fits = ends[-1] == length or not dims.is_static([ends[-1], length])
     require(fits and len(ends) == outputs, f"{outputs} parts that end at {ends} do not make {x}")
@@ -118,8 +117,8 @@ def _slice(
             x = _slice_at_run_time(x, axis, *(pick(v, 0, position) for v in vectors))
             continue
         length = x.shape[axis]
-        if step < 0 and dims.is_static([start, length]):  # unlike Python, ONNX keeps element 0
-            start = max(start, -length)
+        if step < 0 and isinstance(start, int) and start < -1:
+            start = dims.maximum(start + length, 0)  # unlike Python, ONNX keeps element 0
         first, taken = dims.slice_bounds(length, start, stop, step)
         x = narrow(x, axis, first, taken, 1 if taken in (0, 1) else step)
     return x

@@ -4,6 +4,8 @@ TVM's virtual machines recurse on the C stack, so the function runs a range of i
 calling itself on each half. It is never more than 64 calls deep.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,7 +13,7 @@ from typing import Any, TypeAlias
 from ....graph import dims
 from ....graph.builder import Builder, branch, call, constant, current, op
 from ....graph.dims import Dim
-from ....graph.graph import Graph, Value, defined_symbols
+from ....graph.graph import Graph, Value, defined_symbols, flatten, nest
 from ....graph.indexing import reshape, scalar
 from ..folding import known
 from .operands import concat, entries, require, stack, unsqueeze, vector
@@ -21,7 +23,8 @@ Functions: TypeAlias = dict[str, Graph]
 Step: TypeAlias = Callable[[Value, list[Any]], tuple[Value, list[Any], list[Value]]]
 
 _MAX_UNROLLED = 8
-_MAX_UNROLLED_WITH_SEQUENCES = 1024
+_MAX_UNROLLED_NODES = 1000  # or short loops inside each other would multiply
+_MAX_UNROLLED_WITH_SEQUENCES = 1024  # which no function can take or return
 
 
 def always() -> Value:
@@ -32,11 +35,20 @@ def choose(condition: Value, *arms: Callable[[], Sequence[Any]]) -> list[Any]:
     """An "if", or just one of its arms where the condition is known."""
     if (truth := known(condition)) is not None:
         return list(arms[0 if truth else 1]())
-    return branch(condition, *(lambda arm=arm: _tensors(arm()) for arm in arms))  # type: ignore[misc]
+    layouts = []
+
+    def flattened(arm: Callable[[], Sequence[Any]]) -> list[Value]:
+        results = tuple(tuple(x) if isinstance(x, list) else x for x in arm())
+        layouts.append(nest(results, itertools.repeat(None)))
+        require(layouts[-1] == layouts[0], "the branches return different numbers of tensors")
+        return _tensors(flatten(results))
+
+    tensors = branch(condition, *(functools.partial(flattened, arm) for arm in arms))
+    return nest(layouts[0], tensors, list)
 
 
 def _tensors(items: Sequence[Any]) -> list[Value]:
-    problem = "sequences and optionals cannot pass through control flow that is decided at run time"
+    problem = "the length of a sequence, or whether an optional is empty, is known only at run time"
     require(all(isinstance(item, Value) for item in items), problem)
     return list(items)
 
@@ -51,10 +63,7 @@ def repeat(
     """The state after at most `trips` steps, and what they collected, along a new first axis."""
     go = always() if go is None else go
     (count,) = entries(trips)
-    has_sequences = not all(isinstance(item, Value) for item in state)
-    limit = _MAX_UNROLLED_WITH_SEQUENCES if has_sequences else _MAX_UNROLLED
-    is_short = isinstance(count, int) and 0 < count <= limit
-    if is_short and _is_true(go) and (unrolled := _unroll(step, count, state)):
+    if isinstance(count, int) and _is_true(go) and (unrolled := _unroll(step, count, state)):
         return unrolled
 
     body = _Body.trace(step, _tensors(state))
@@ -79,12 +88,16 @@ def repeat(
 
 
 def _unroll(step: Step, count: int, state: list[Any]) -> tuple[list[Any], list[Value]] | None:
-    """Gives up if the loop may end early. What it emitted until then goes unused."""
-    rows = []
+    """Gives up if the loop is long or may end early. What it emitted until then goes unused."""
+    has_sequences = not all(isinstance(item, Value) for item in state)
+    if not 0 < count <= (_MAX_UNROLLED_WITH_SEQUENCES if has_sequences else _MAX_UNROLLED):
+        return None
+    rows, start = [], len(current().nodes)
     for index in range(count):
         go, state, row = step(scalar(index), state)
         rows.append(_tensors(row))
-        if known(go) is None and index < count - 1:
+        is_large = len(current().nodes) - start > _MAX_UNROLLED_NODES and not has_sequences
+        if (is_large or known(go) is None) and index < count - 1:
             return None
         if not _is_true(go):
             break
@@ -152,20 +165,16 @@ class _Body:
             for y in (self.go, *self.state, *stacked)
         ]
 
+    def _parameter(self, x: Value) -> Value:
+        """A parameter cannot mention the symbols from outside, which are bound only inside."""
+        shape = (dims.fresh() if dims.symbols_in(d) and self.is_fixed(d) else d for d in x.shape)
+        return Value(x.dtype, tuple(shape), x.name)
+
     def as_function(self, name: str) -> Graph:
         """`name(first, count, *state, *environment)`, which runs one iteration or more."""
         first, count = self.graph.inputs[0], Value("int64", ())
         originals, split = [*self.state, *self.captured], len(self.graph.inputs)
-        # A parameter cannot mention the symbols from outside, which are bound only inside.
-        parameters = [
-            Value(
-                x.dtype, tuple(d if isinstance(d, int) else dims.fresh() for d in x.shape), x.name
-            )
-            for x in originals
-        ]
-        for parameter, x in zip(parameters, self.state):
-            pairs = zip(parameter.shape, x.shape)
-            parameter.shape = tuple(new if self.is_fixed(old) else old for new, old in pairs)
+        parameters = list(map(self._parameter, originals))
         parameters += [Value("int64", (len(self.symbols),))] if self.symbols else []
         state, environment = parameters[: split - 1], parameters[split - 1 :]
 

@@ -28,6 +28,12 @@ def option(name: str, value: Any, choices: Mapping[Any, Any]) -> Any:
     return choices[value]
 
 
+def optional(operands: Sequence[Any], count: int) -> list[Any]:
+    """`count` operands, with None for those that are left out, or empty to say the same."""
+    given = [None if x is None or 0 in x.shape else x for x in operands]
+    return given + [None] * (count - len(given))
+
+
 def tensor(x: Any, dtype: str = "int64") -> Value:
     return cast(x, dtype) if isinstance(x, Value) else constant(x, dtype)
 
@@ -80,7 +86,7 @@ def axes_of(axes: Ints, rank: int) -> tuple[int, ...]:
 def entries(x: Ints) -> list[Dim | None]:
     """A short integer vector as dimensions, with None for what is known only at run time."""
     x = flat(tensor(x))
-    require(static(x.shape[0], f"the length of {x}") <= 128, f"{x} is too long for a shape")
+    require(static(x.shape[0], f"the length of {x}") <= 2**16, f"{x} is too long for sizes")
     return list(elements(x))
 
 

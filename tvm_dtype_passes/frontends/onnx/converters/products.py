@@ -128,7 +128,7 @@ def _contract(
 def _determinant(x: Value, *, functions: Functions) -> Value:
     """Gaussian elimination with partial pivoting."""
     size = x.shape[-1]
-    require(x.rank >= 2 and x.shape[-2] == size, f"{x} is not square")
+    require(x.rank >= 2, f"{x} is no matrix")
     matrices = reshape(x, (dims.size(x.shape[:-2]), size, size))
     rows = coordinates(matrices.shape, 1)
 

@@ -91,9 +91,10 @@ def _dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
 
 def _centered(x: Value, zero_point: Value | None) -> Value:
     """`x - zero_point`, in a dtype that holds it whether `x` is signed or not."""
-    is_zero = zero_point is None or ((array := known(zero_point)) is not None and not array.any())
     require(x.dtype in ("int8", "uint8"), f"{x} is not of 8-bit integers")
-    return cast(x, "int16") if is_zero else cast(x, "int16") - cast(zero_point, "int16")
+    if zero_point is None or ((array := known(zero_point)) is not None and not array.any()):
+        return cast(x, "int16")
+    return cast(x, "int16") - cast(zero_point, "int16")
 
 
 def _per_row(parameter: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from .... import dtypes
 from ....graph.builder import constant, op
@@ -13,13 +13,16 @@ from ....graph.graph import Value
 from ....graph.indexing import along, positions
 from ..folding import known
 from .interpolation import cubic, is_inside, linear, neighbours, real, to_index
-from .operands import Ints, axes_of, option, pick, require, sizes, tensor, wide
+from .operands import Ints, axes_of, option, optional, pick, require, sizes, tensor, wide
 from .table import converts
+
+# The weight of an element at a distance, and how far it can be and still have one.
+_Kernel: TypeAlias = tuple[Callable[[Value], Value], Dim]
 
 
 @dataclass
 class _Axis:
-    """How one axis is resized. The scale is `stretched / unit`, kept apart so that ties are exact."""
+    """How one axis is resized. The scale is `stretched / unit`, apart so that ties are exact."""
 
     axis: int
     length: Dim
@@ -39,11 +42,8 @@ class _Axis:
 
     def sources(self, transformation: str) -> Value:
         """Where in the input each element of the result lies."""
-        y, length, count = (
-            cast(positions(self.count), "float64"),
-            real(self.length),
-            real(self.count),
-        )
+        y = cast(positions(self.count), "float64")
+        length, count = real(self.length), real(self.count)
         centres = (y + 0.5) * self.unit / self.stretched
         gaps = op.maximum(count - 1, 1)
         formulas = {
@@ -75,8 +75,10 @@ def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_Axis]:
         length, scale = x.shape[axis], cast(pick(scales, 0, position), "float64")
         factor = known(scale)
         require(factor is None or 0 < factor < 2**31, f"a scale is {factor}")
-        is_whole = factor is not None and factor % 1 == 0
-        (count,) = [length * int(factor)] if is_whole else sizes(op.floor(real(length) * scale))
+        if factor is not None and factor % 1 == 0:
+            count = length * int(factor)
+        else:
+            (count,) = sizes(op.floor(real(length) * scale))
         plans.append(_Axis(axis, length, count, scale, real(1)))
     return plans
 
@@ -112,13 +114,12 @@ def _resize(
     keep_aspect_ratio_policy: str = "stretch",
     nearest_mode: str = "",
 ) -> Value:
-    given = [None if v is None or 0 in v.shape else v for v in operands]
-    roi, scales, counts = (
-        (*given, None, None, None)[:3] if opset >= 11 else (None, *(given or [scales]), None)
-    )
+    if opset < 11:  # there is no roi yet, and before opset 9 the scales are an attribute
+        operands = None, *(operands or [tensor(scales, "float32")])
+    roi, scales, counts = optional(operands, 3)
     require((scales is None) != (counts is None), "either scales or sizes must be given")
     resized = axes_of(range(x.rank) if axes is None else axes, x.rank)
-    target = tensor(scales, "float32") if counts is None else counts
+    target = scales if counts is None else counts
     require(target.shape == (len(resized),), f"{target} does not suit the axes {resized}")
     if counts is None:
         plans = _by_scales(x, resized, target)
@@ -139,11 +140,10 @@ def _resize(
             continue
         sources = plan.sources(coordinate_transformation_mode)
         if kernel:
-            y = _interpolate(y, plan, sources, *kernel, antialias, exclude_outside)
+            y = _interpolate(y, plan, sources, kernel, antialias, exclude_outside)
         else:
-            y = op.take(
-                y, to_index(_nearest(sources, plan, nearest_mode), plan.length), axis=plan.axis
-            )
+            nearest = _nearest(sources, plan, nearest_mode)
+            y = op.take(y, to_index(nearest, plan.length), axis=plan.axis)
         if plan.crop:
             kept = kept & along(is_inside(sources, plan.length), [plan.axis], x.rank)
     if kept.rank:
@@ -161,18 +161,13 @@ def _nearest(sources: Value, plan: _Axis, nearest_mode: str) -> Value:
 
 
 def _interpolate(
-    x: Value,
-    plan: _Axis,
-    sources: Value,
-    kernel: Callable[[Value], Value],
-    radius: Dim,
-    antialias: int,
-    exclude_outside: int,
+    x: Value, plan: _Axis, sources: Value, kernel: _Kernel, antialias: int, exclude_outside: int
 ) -> Value:
+    weight_at, radius = kernel
     squeeze = op.minimum(plan.scale, 1) if antialias else real(1)
     (radius,) = sizes(op.ceil(radius / squeeze))
     places, distances = neighbours(sources, radius)
-    weights = kernel(distances * squeeze)
+    weights = weight_at(distances * squeeze)
     if exclude_outside:
         weights = op.where(is_inside(places, plan.length), weights, 0)
     if antialias or exclude_outside:

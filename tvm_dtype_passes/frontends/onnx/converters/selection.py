@@ -17,6 +17,7 @@ from .operands import (
     coordinates,
     flat,
     move_axis,
+    optional,
     require,
     single,
     sizes,
@@ -30,7 +31,7 @@ from .table import converts
 
 
 def _true_positions(mask: Value) -> Value:
-    """Where a vector is true. Each such position goes to its rank, and the others to a spare slot."""
+    """Where a vector is true. Each such position goes to its rank, the others to a spare slot."""
     (length,), ones = mask.shape, cast(mask, "int64")
     if length == 0:
         return ones
@@ -111,8 +112,7 @@ def _non_max_suppression(
     boxes: Value, scores: Value, *limits: Any, center_point_box: int, functions: Functions
 ) -> Value:
     """Each step takes the best remaining box of every image and class, and drops its overlaps."""
-    given = [None if x is None or 0 in x.shape else single(x) for x in limits]
-    most, max_overlap, min_score = [*given, None, None, None][:3]
+    most, max_overlap, min_score = (x if x is None else single(x) for x in optional(limits, 3))
     require(boxes.rank == scores.rank == 3 and boxes.shape[2] == 4, f"{boxes} are no boxes")
     a, b = split_up(unsqueeze(boxes, 1), outputs=2, axis=3)
     corners = (a - b / 2, a + b / 2) if center_point_box else (op.minimum(a, b), op.maximum(a, b))

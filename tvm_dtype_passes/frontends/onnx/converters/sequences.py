@@ -61,7 +61,7 @@ def _split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) ->
         return list(split_up(x, split, axis=axis, outputs=static(split.shape[0], "the length")))
     length = static(x.shape[axis], "the length of a sequence")
     each = 1 if split is None else number(split, "the size of the parts")
-    require(0 < each and length // each <= _MAX_LENGTH, f"cannot split {x} into parts of {each}")
+    require(each > 0 and length // each <= _MAX_LENGTH, f"cannot split {x} into parts of {each}")
     if split is None and not keepdims:
         return [pick(x, axis, index) for index in range(length)]
     return [narrow(x, axis, start, min(each, length - start)) for start in range(0, length, each)]

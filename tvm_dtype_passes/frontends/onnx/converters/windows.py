@@ -97,7 +97,9 @@ class Window:
         padding = self.padding if self.is_plain else ((0, 0),) * len(self.shape)
         x = x if self.is_plain else _pad(x, self.margins, fill)
         attrs |= {"strides": self.strides, "dilation": self.dilation, "padding": padding}
-        return emit(name, x, *weight, **attrs, **{} if weight else {"window": self.shape})
+        if not weight:
+            attrs["window"] = self.shape
+        return emit(name, x, *weight, **attrs)
 
     def patches(self, x: Value, fill: float) -> Value:
         """What each window sees, along a new last axis."""
@@ -182,9 +184,17 @@ def _conv_transpose(
     return _with_bias(_pad(y, tuple((0, max(-after, 0)) for _, after in trims), 0), bias, x.dtype)
 
 
+def _pool_window(x: Value, auto_pad: str, **sliding: Any) -> Window:
+    window = Window.over(x.shape[2:], auto_pad=auto_pad, **sliding)
+    # ONNX's formula then gives a negative padding, which only some runtimes take at its word.
+    skips = any(stride > extent + 1 for stride, extent in zip(window.strides, window.shape))
+    require(not (skips and "SAME" in auto_pad), f"{auto_pad} is ambiguous with these strides")
+    return window
+
+
 @converts("MaxPool")
 def _max_pool(x: Value, *, outputs: int, storage_order: int = 0, **sliding: Any) -> Any:
-    window, lowest = Window.over(x.shape[2:], **sliding), dtypes.extremes(x.dtype)[0]
+    window, lowest = _pool_window(x, **sliding), dtypes.extremes(x.dtype)[0]
     y = window.slide("max_pool", x, fill=lowest)
     if outputs == 1:
         return y
@@ -199,7 +209,7 @@ def _max_pool(x: Value, *, outputs: int, storage_order: int = 0, **sliding: Any)
 
 @converts("AveragePool")
 def _average_pool(x: Value, *, count_include_pad: int = 0, **sliding: Any) -> Value:
-    window = Window.over(x.shape[2:], **sliding)
+    window = _pool_window(x, **sliding)
     if window.is_plain:
         return window.slide("avg_pool", x, count_padding=bool(count_include_pad))
     dtype = accumulator(x.dtype)
@@ -223,7 +233,7 @@ def _root(x: Value, p: float) -> Value:
 @converts("LpPool")
 @computes_wide
 def _lp_pool(x: Value, *, p: float, **sliding: Any) -> Value:
-    window = Window.over(x.shape[2:], **sliding)
+    window = _pool_window(x, **sliding)
     mean = window.slide("avg_pool", _powers(x, p), count_padding=True)
     return _root(mean * dims.size(window.shape), p)
 

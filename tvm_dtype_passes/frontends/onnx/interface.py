@@ -1,6 +1,6 @@
-"""The model's inputs: their declared types, with the dimensions that the user fixes."""
+"""The model's inputs and outputs as it declares them, with the dimensions that the user fixes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
 import onnx
@@ -9,15 +9,30 @@ from ...errors import Error
 from ...graph import dims
 from ...graph.dims import Dim, Shape
 from ...graph.graph import Value
-from .files import element_type
+from .files import check_dtype, element_type
+
+
+def unique_names(infos: Iterable[onnx.ValueInfoProto], role: str) -> list[str]:
+    names = [info.name for info in infos]  # protobuf gives bytes for a name that is not UTF-8
+    if len(set(names)) < len(names) or not all(name and isinstance(name, str) for name in names):
+        raise Error(f"each {role} needs a name of its own, but they are {names}")
+    return names
+
+
+def check_output(info: onnx.ValueInfoProto, output: object) -> None:
+    owner = f"the output {info.name!r}"
+    if not isinstance(output, Value):
+        raise Error(f"{owner} must be a tensor, not a sequence or an optional")
+    check_dtype(output.dtype, owner)
+    code = info.type.tensor_type.elem_type
+    if code and (declared := element_type(code, owner)) != output.dtype:
+        raise Error(f"{owner} is declared as {declared}, but the graph computes {output.dtype}")
 
 
 def model_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int | str]]) -> list[Value]:
     constants = {tensor.name for tensor in graph.initializer}
     infos = [info for info in graph.input if info.name not in constants]
-    names = [info.name for info in infos]
-    if len(set(names)) < len(names) or not all(name and isinstance(name, str) for name in names):
-        raise Error(f"each input needs a name of its own, but they are {names}")
+    names = unique_names(infos, "input")
     if not isinstance(shapes, Mapping):
         raise Error(f"shapes must be a dict of shapes by input name, not {shapes!r}")
     if unknown := [name for name in shapes if name not in names]:
