@@ -1,6 +1,5 @@
 """ONNX's own node cases, imported and run in NumPy. Each is right, or refused for a known reason."""
 
-import collections
 import re
 import warnings
 
@@ -14,7 +13,6 @@ from onnx_models import assert_close, interpreted, reference
 from tvm_dtype_passes import dtypes
 from tvm_dtype_passes.errors import Error
 from tvm_dtype_passes.frontends.onnx import read
-from tvm_dtype_passes.frontends.onnx.converters import CONVERTERS
 
 # What docs/onnx.md lists as refused.
 REFUSALS = re.compile(

@@ -36,7 +36,9 @@ def spellable(program: Program, can_spell: Callable[[Node], bool]) -> Program:
     """Replace the nodes that an IR has no way to say by their definitions."""
     while True:
         neutral = (node for node in program.walk() if not node.origin)
-        lacking = [node for node in neutral if node.op not in ("if", "call") and not can_spell(node)]
+        lacking = [
+            node for node in neutral if node.op not in ("if", "call") and not can_spell(node)
+        ]
         if not lacking:
             return program
         for node in lacking:
@@ -52,7 +54,9 @@ def parameters(graph: Graph) -> Iterator[tuple[str, Tree]]:
         yield flatten(tree)[0].name.rsplit(".", depth)[0], tree
 
 
-def arguments(layout: Tree, operands: Sequence[Expr], make_tuple: Callable[..., Expr]) -> list[Expr]:
+def arguments(
+    layout: Tree, operands: Sequence[Expr], make_tuple: Callable[..., Expr]
+) -> list[Expr]:
     """A call's arguments: `operands` in the places that its layout leaves for tensors."""
     rest = iter(operands)
     leaves = iter([x.expr if isinstance(x, Literal) else next(rest) for x in flatten(layout)])

@@ -43,8 +43,12 @@ class _Writer:
         self.sizes = Sizes(program.origin.sizes if program.origin else None)
         self.builder = relax.BlockBuilder()
         self.exprs: dict[Value, Expr] = {}
-        self.bindings: list[tuple[Any, bool]] = []  # each with whether it may be in a dataflow block
-        self.parameters = [relax.Var(name, self._type(tree)) for name, tree in parameters(self.graph)]
+        self.bindings: list[
+            tuple[Any, bool]
+        ] = []  # each with whether it may be in a dataflow block
+        self.parameters = [
+            relax.Var(name, self._type(tree)) for name, tree in parameters(self.graph)
+        ]
         self.pure = self.graph.origin.is_pure if self.graph.origin else True
         self.escaping = _escaping(self.graph)
 
@@ -155,7 +159,10 @@ class _Writer:
         for value, expr in zip(node.inputs, operands):
             shape = value.shape
             if node.op == "matmul":
-                shape, wanted = shape[:-2], node.output.shape[: max(v.rank for v in node.inputs) - 2]
+                shape, wanted = (
+                    shape[:-2],
+                    node.output.shape[: max(v.rank for v in node.inputs) - 2],
+                )
             elif signature(node.op).kind == "elementwise" or node.op in ("where", "broadcast_to"):
                 wanted = node.output.shape
             else:
@@ -182,12 +189,21 @@ class _Writer:
         for value, path in zip(values, paths(tree)):
             part = expr
             for index in path:
-                outer = part if isinstance(part, relax.Var) else self._bind(part, "tuple", in_dataflow)
+                outer = (
+                    part if isinstance(part, relax.Var) else self._bind(part, "tuple", in_dataflow)
+                )
                 part = relax.TupleGetItem(outer, index, span(value))
             part = self._normal(part, in_dataflow)
             restated = None if self._has_type_of(part, value) else self._type(value)
-            if path or not is_alias or value in self.escaping and isinstance(part, relax.DataflowVar):
-                part = self._bind(part, value.name, in_dataflow, escapes=value in self.escaping and not restated)
+            if (
+                path
+                or not is_alias
+                or (value in self.escaping
+                and isinstance(part, relax.DataflowVar))
+            ):
+                part = self._bind(
+                    part, value.name, in_dataflow, escapes=value in self.escaping and not restated
+                )
             if restated:
                 part = self._bind(part, value.name, in_dataflow, restated, value in self.escaping)
             self.exprs[value] = part
@@ -206,12 +222,16 @@ class _Writer:
         def leaf(part: Expr) -> Expr:
             if isinstance(part, relax.Call):
                 return self._bind(part, "lv", in_dataflow)
-            return relax.Tuple(list(map(leaf, part.fields))) if isinstance(part, relax.Tuple) else part
+            return (
+                relax.Tuple(list(map(leaf, part.fields))) if isinstance(part, relax.Tuple) else part
+            )
 
         if isinstance(expr, relax.Tuple):
             expr = leaf(expr)
         elif isinstance(expr, relax.Call) and any(isinstance(x, relax.Call) for x in expr.args):
-            expr = relax.Call(expr.op, list(map(leaf, expr.args)), expr.attrs, expr.ty_args, expr.span)
+            expr = relax.Call(
+                expr.op, list(map(leaf, expr.args)), expr.attrs, expr.ty_args, expr.span
+            )
         return self.builder.normalize(expr)
 
     def _bind(
@@ -221,7 +241,9 @@ class _Writer:
         expr = self._normal(expr, in_dataflow)
         kind = relax.DataflowVar if in_dataflow and not escapes else relax.Var
         variable = kind(re.sub(r"\W", "_", name), expr.ty if ty is None else ty)
-        binding = relax.VarBinding(variable, expr) if ty is None else relax.MatchCast(variable, expr, ty)
+        binding = (
+            relax.VarBinding(variable, expr) if ty is None else relax.MatchCast(variable, expr, ty)
+        )
         self.bindings.append((binding, in_dataflow))
         return variable
 

@@ -26,7 +26,10 @@ def can_spell(node: Node) -> bool:
             return has_immediates(node) and dims.is_static(attrs["shape"])
         case "slice":
             sizes = [node.inputs[0].shape[axis] for axis in attrs["axes"]]
-            return dims.is_static([*sizes, *attrs["starts"], *attrs["counts"]]) and min(attrs["steps"]) > 0
+            return (
+                dims.is_static([*sizes, *attrs["starts"], *attrs["counts"]])
+                and min(attrs["steps"]) > 0
+            )
         case "matmul":
             a, b = (value.shape for value in node.inputs)
             return len(a) == len(b) and (len(a) == 2 or (len(a) == 3 and a[0] == b[0]))
@@ -108,7 +111,9 @@ def _topk(node: Node, x: Expr, k: int, axis: int, largest: bool) -> Expr:
 
 
 def _layer_norm(node: Node, *operands: Expr, axes: tuple[int], **attrs: Any) -> Expr:
-    return relay.nn.layer_norm(*operands, axes[0], attrs["epsilon"], attrs["center"], attrs["scale"])
+    return relay.nn.layer_norm(
+        *operands, axes[0], attrs["epsilon"], attrs["center"], attrs["scale"]
+    )
 
 
 def _take(node: Node, x: Expr, indices: Expr, axis: int, mode: str) -> Expr:

@@ -106,7 +106,9 @@ class _Writer:
     def _define(self, sizes: Iterable[dims.Dim], vector: Callable[[], Expr]) -> None:
         for index, size in enumerate(sizes):
             if dims.is_symbol(size) and size not in self.symbols:
-                self.symbols[size] = functools.cache(lambda i=index: relay.take(vector(), int64(i), 0))
+                self.symbols[size] = functools.cache(
+                    lambda i=index: relay.take(vector(), int64(i), 0)
+                )
 
     def _attribute(self, attr: Any) -> Any:
         if isinstance(attr, tuple):
