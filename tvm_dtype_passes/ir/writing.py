@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from ..errors import Error
-from ..graph.graph import Graph, Node, Program, Tree, flatten, nest
+from ..graph.graph import Graph, Node, Program, Tree, Value, flatten, nest
 from ..graph.plan import Plan
 from ..ops.definitions import DEFINITIONS
+from . import version
 from .reading import Literal
 
 Expr: TypeAlias = Any
@@ -45,6 +46,12 @@ def spellable(program: Program, can_spell: Callable[[Node], bool]) -> Program:
             if node.op not in DEFINITIONS:
                 raise Error(f"{node} on {node.inputs} cannot be written in this version of TVM")
         program = Plan(replaced={node: DEFINITIONS[node.op] for node in lacking}).apply(program)
+
+
+def tensor_of(value: Value) -> Any:
+    """A constant as a TVM tensor: the one that it was read from, if any."""
+    assert value.constant is not None, f"{value} is used before it is computed"
+    return version.to_tensor(value.constant) if value.origin is None else value.origin
 
 
 def parameters(graph: Graph) -> Iterator[tuple[str, Tree]]:

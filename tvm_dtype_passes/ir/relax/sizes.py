@@ -4,10 +4,10 @@ import operator
 from typing import Any
 
 import sympy
-from tvm import tirx
+from tvm import relax, tirx
 
 from ...graph import dims
-from ...graph.dims import Dim
+from ...graph.dims import Dim, Shape
 
 _FROM_TVM = {
     "Add": operator.add,
@@ -51,6 +51,9 @@ class Sizes:
 
     def write(self, dim: Dim) -> Any:
         return dims.translate(dim, self._leaf, lambda op, a, b: _TO_TVM[op](a, b))
+
+    def tensor_type(self, dtype: str, shape: Shape, device: Any = None) -> Any:
+        return relax.TensorType(list(map(self.write, shape)), dtype, device)
 
     def _leaf(self, dim: Dim) -> Any:
         if isinstance(dim, int):

@@ -38,7 +38,7 @@ def can_spell(node: Node) -> bool:
             return isinstance(attrs["k"], int) and attrs["k"] > 0
         case "layer_norm":
             return attrs["center"] and attrs["scale"]
-    return node.op in SPELLINGS or node.op in ("bind", "barrier", "identity")
+    return node.op in SPELLINGS or node.op == "bind"
 
 
 def _pad(node: Node, x: Expr, value: Expr, widths: Any, mode: str) -> Expr:
@@ -82,6 +82,7 @@ SPELLINGS: dict[str, Spelling] = {
     **sliding(op.nn),
     **dict.fromkeys(["argmax", "argmin"], _position),
     **dict.fromkeys(["cumsum", "cumprod"], _scan),
+    **dict.fromkeys(["identity", "barrier"], lambda node, x: x),
     "arange": lambda node, count, start, step: op.arange(0, count, 1, "int64"),
     "argsort": lambda node, x, **attrs: op.argsort(x, **attrs, dtype=node.output.dtype),
     "cast": lambda node, x: op.astype(x, node.output.dtype),

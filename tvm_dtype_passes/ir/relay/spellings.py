@@ -1,4 +1,4 @@
-"""Neutral ops as Relay calls. A symbolic dimension among the attributes arrives as an int64 scalar."""
+"""Neutral ops as Relay calls. A symbolic size among the attributes arrives as an int64 scalar."""
 
 from collections.abc import Sequence
 from typing import Any

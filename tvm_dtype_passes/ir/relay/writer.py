@@ -10,9 +10,8 @@ from tvm import relay
 
 from ...graph import dims
 from ...graph.graph import Graph, Node, Program, Tree, Value, flatten, nest
-from .. import version
 from ..reading import declared_dtype, is_retyped, span
-from ..writing import Expr, arguments, parameters, paths, spellable, with_output_names
+from ..writing import Expr, arguments, parameters, paths, spellable, tensor_of, with_output_names
 from .inference import infer_types, tensor_type
 from .reader import DIM_NAMES, fields, plain
 from .spellings import SPELLINGS, can_spell, int64
@@ -70,8 +69,7 @@ class _Writer:
 
     def _expr(self, value: Value) -> Expr:
         if value not in self.exprs:
-            tensor = version.to_tensor(value.constant) if value.origin is None else value.origin
-            self.exprs[value] = relay.Constant(tensor, span(value))
+            self.exprs[value] = relay.Constant(tensor_of(value), span(value))
         return self.exprs[value]
 
     def _node(self, node: Node) -> None:

@@ -1,0 +1,58 @@
+"""Laying out Relax bindings in blocks."""
+
+import itertools
+import re
+from typing import Any
+
+from tvm import relax
+
+from ...graph.graph import Graph, Node, Value
+from ..writing import Expr
+
+
+def is_dataflow(node: Node) -> bool:
+    """TVM fuses only inside a dataflow block, so a barrier is a binding between two."""
+    return node.pure and node.op not in ("if", "call", "barrier", "bind")
+
+
+def escaping(graph: Graph) -> set[Value]:
+    """The values that are used outside the block that defines them."""
+    found = set(graph.outputs)
+    for in_dataflow, run in itertools.groupby(graph.nodes, is_dataflow):
+        nodes = list(run)
+        local = {value for node in nodes for value in node.outputs} if in_dataflow else set()
+        found.update(value for node in nodes for value in node.inputs if value not in local)
+        found.update(*(escaping(region) for node in nodes for region in node.regions))
+    return found
+
+
+class Blocks:
+    """The bindings of a function or a branch. TVM's builder only infers their types."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+        self.in_dataflow = False  # where the next binding goes
+        self._bindings: list[tuple[bool, Any]] = []
+
+    def normalize(self, expr: Expr) -> Expr:
+        """`expr` with its type, and with a variable in the place of each call inside it."""
+        if isinstance(expr, relax.Call) and any(isinstance(x, relax.Call) for x in expr.args):
+            operands = [self.bind(x) if isinstance(x, relax.Call) else x for x in expr.args]
+            expr = relax.Call(expr.op, operands, expr.attrs, expr.ty_args, expr.span)
+        return self.builder.normalize(expr)
+
+    def bind(self, expr: Expr, name: str = "lv", ty: Any = None, escapes: bool = False) -> Expr:
+        """A variable for `expr`. If a type is given, it is checked at run time."""
+        expr = self.normalize(expr)
+        kind = relax.DataflowVar if self.in_dataflow and not escapes else relax.Var
+        var = kind(re.sub(r"\W", "_", name), expr.ty if ty is None else ty)
+        binding = relax.VarBinding(var, expr) if ty is None else relax.MatchCast(var, expr, ty)
+        self._bindings.append((self.in_dataflow, binding))
+        return var
+
+    def finish(self, result: Expr) -> Expr:
+        blocks = [
+            (relax.DataflowBlock if in_dataflow else relax.BindingBlock)([b for _, b in run])
+            for in_dataflow, run in itertools.groupby(self._bindings, key=lambda pair: pair[0])
+        ]
+        return self.builder.normalize(relax.SeqExpr(blocks, result))
