@@ -11,7 +11,7 @@ from ...graph import dims
 from ...graph.graph import OBJECT, Graph, Node, Program, Tree, Value, nest
 from .. import version
 from ..reading import declared_dtype, is_retyped, span
-from ..writing import Expr, arguments, parameters, spellable, with_output_names
+from ..writing import Expr, arguments, parameters, spellable, tensor_of, with_output_names
 from .alignment import aligned
 from .blocks import Blocks, escaping, is_dataflow
 from .reader import fields, plain
