@@ -82,6 +82,11 @@ def flat_padding(padding: Sequence[tuple[int, int]]) -> list[int]:
     return list(itertools.chain(*zip(*padding)))
 
 
+def is_plain_transposed(node: Node) -> bool:
+    """Whether a transposed convolution is of the kind that TVM lowers in every rank."""
+    return node.attrs["groups"] == 1 and set(node.attrs["dilation"]) == {1}
+
+
 def sliding(namespace: Any) -> dict[str, Spelling]:
     """The spellings of convolutions and pools, which both IRs' `nn` modules share."""
 

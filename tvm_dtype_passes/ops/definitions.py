@@ -173,6 +173,55 @@ def _matmul(node: Node, a: Value, b: Value) -> Value:
     return reshape(op.matmul(a, b, dtype=node.output.dtype), node.output.shape)
 
 
+def _conv(node: Node, x: Value, weight: Value) -> Value:
+    """As a convolution in two dimensions if it has one, and else as one for each group."""
+    attrs, dtype = dict(node.attrs), node.output.dtype
+    if x.rank == 3:
+        for key, neutral in ("strides", 1), ("dilation", 1), ("padding", (0, 0)):
+            attrs[key] = (neutral, *attrs[key])
+        x, weight = (reshape(y, (*y.shape[:2], 1, y.shape[2])) for y in (x, weight))
+        return reshape(op.conv(x, weight, dtype=dtype, **attrs), node.output.shape)
+    groups = attrs.pop("groups")
+    reads, writes = weight.shape[1], weight.shape[0] // groups
+    pairs = (
+        (narrow(x, 1, group * reads, reads), narrow(weight, 0, group * writes, writes))
+        for group in range(groups)
+    )
+    return op.concat(*(op.conv(*pair, dtype=dtype, **attrs) for pair in pairs), axis=1)
+
+
+def _conv_transpose(node: Node, x: Value, weight: Value) -> Value:
+    """An ordinary convolution of the input, spread out with zeros, with the mirrored kernel."""
+    attrs, groups, window = node.attrs, node.attrs["groups"], weight.shape[2:]
+    for axis, extent in enumerate(window):
+        stride, (before, _) = attrs["strides"][axis], attrs["padding"][axis]
+        reach = (extent - 1) * attrs["dilation"][axis]
+        spread = positions(node.output.shape[axis + 2] + reach) + (before - reach)
+        present = op.equal(spread % stride, 0) & (spread >= 0)
+        present = present & (spread // stride < scalar(x.shape[axis + 2]))
+        x = op.take(x, spread // stride, axis=axis + 2, mode="clip")
+        x = op.where(along(present, [axis + 2], x.rank), x, 0)
+    kernels = permute(
+        reshape(weight, (groups, -1, weight.shape[1], dims.size(window))), (0, 2, 1, 3)
+    )
+    kernels = narrow(kernels, 3, kernels.shape[3] - 1, kernels.shape[3], -1)
+    return op.conv(
+        x,
+        reshape(kernels, (node.output.shape[1], -1, *window)),
+        strides=(1,) * len(window),
+        dilation=attrs["dilation"],
+        padding=((0, 0),) * len(window),
+        groups=groups,
+        dtype=node.output.dtype,
+    )
+
+
+def _floor_mod_of_floats(node: Node, a: Value, b: Value) -> Value:
+    """TVM's `a - floor(a / b) * b` loses the remainder of a large quotient."""
+    rest = op.mod(a, b)
+    return op.where(op.logical_xor(rest < 0, b < 0) & ~op.equal(rest, 0), rest + b, rest)
+
+
 def _one_hot(node: Node, indices: Value, on: Value, off: Value) -> Value:
     axis, shape, dtype = node.attrs["axis"], node.output.shape, node.output.dtype
     indices = reshape(cast(indices, "int64"), (*shape[:axis], 1, *shape[axis + 1 :]))
@@ -233,6 +282,9 @@ DEFINITIONS: dict[str, Definition] = {
     "power": _power_of_integers,
     "resize": _nearest_resize,
     "matmul": _matmul,
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "floor_mod": _in_float32(_floor_mod_of_floats),
     "all": _truth("min"),
     "any": _truth("max"),
     "square": lambda node, x: x * x,

@@ -198,11 +198,12 @@ def _per_axis(parameter: Array, axis: int, x: Array) -> Array:
 def _quantize(x: Array, scale: Array, zero: Array, axis: int, limits: Axes, rounding: str) -> Array:
     # The division is TVM's, in float32: a quotient next to a tie must fall on the same side.
     steps = np.float32(x) / np.float32(_per_axis(scale, axis, x))
-    return np.clip(KERNELS[rounding](steps) + _per_axis(zero, axis, x), *limits)
+    return np.clip(KERNELS[rounding](steps) + _per_axis(zero, axis, x), limits[0], limits[1])
 
 
 def _one_hot(indices: Array, on: Array, off: Array, depth: int, axis: int) -> Array:
-    return np.moveaxis(np.where(indices[..., None] == np.arange(depth), on, off), -1, axis)
+    hot: Array = np.where(indices[..., None] == np.arange(depth), on, off)
+    return np.moveaxis(hot, -1, axis)
 
 
 _AS_IN_NUMPY = (
@@ -290,7 +291,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "one_hot": _one_hot,
     "arange": lambda count, start, step: start + step * np.arange(count),
     "range": np.arange,
-    "eye": lambda shape, k: np.eye(*shape, k),
+    "eye": lambda shape, k: np.eye(shape[0], shape[1], k),
     "size": lambda dim: np.int64(dim),
     "shape_of": lambda x: np.array(x.shape, "int64"),
 }

@@ -10,7 +10,7 @@ from ...graph import dims
 from ...graph.graph import Node
 from ...ops.support import has_immediates, immediate
 from ..reading import PLAIN
-from ..writing import Expr, Spelling, by_name, sliding
+from ..writing import Expr, Spelling, by_name, is_plain_transposed, sliding
 
 _PAD_MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "circular"}
 
@@ -32,6 +32,8 @@ def can_spell(node: Node) -> bool:
             return all(step > 0 for step in attrs["steps"])
         case "argmax" | "argmin":
             return len(attrs["axes"]) == 1 and not attrs["last"] and node.output.dtype == "int64"
+        case "conv_transpose":
+            return is_plain_transposed(node)
         case "arange":
             return node.output.dtype == "int64" and (attrs["start"], attrs["step"]) == (0, 1)
         case "topk":

@@ -11,7 +11,7 @@ from ...graph.graph import Node
 from ...ops.support import has_immediates, immediate
 from .. import version
 from ..reading import PLAIN, span
-from ..writing import Expr, Spelling, by_name, sliding
+from ..writing import Expr, Spelling, by_name, is_plain_transposed, sliding
 
 
 def can_spell(node: Node) -> bool:
@@ -33,6 +33,10 @@ def can_spell(node: Node) -> bool:
         case "matmul":
             a, b = (value.shape for value in node.inputs)
             return len(a) == len(b) and (len(a) == 2 or (len(a) == 3 and a[0] == b[0]))
+        case "conv":
+            return node.output.rank == 4 or attrs["groups"] == 1
+        case "conv_transpose":
+            return is_plain_transposed(node) and dims.is_static(node.output.shape)
         case "arange":
             return node.output.dtype == "int64" and (attrs["start"], attrs["step"]) == (0, 1)
         case "argmax" | "argmin":

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from .... import dtypes
 from ....graph import dims
 from ....graph.builder import Builder, branch, call, constant, current, op
 from ....graph.dims import Dim
@@ -96,12 +97,18 @@ def _unroll(step: Step, count: int, state: list[Any]) -> tuple[list[Any], list[V
     for index in range(count):
         go, state, row = step(scalar(index), state)
         rows.append(_tensors(row))
+        state = list(map(_materialized, state)) if index < count - 1 else state
         is_large = len(current().nodes) - start > _MAX_UNROLLED_NODES and not has_sequences
         if (is_large or known(go) is None) and index < count - 1:
             return None
         if not _is_true(go):
             break
     return state, [stack(column, 0) for column in zip(*rows)]
+
+
+def _materialized(x: Any) -> Any:
+    """Fusion copies a value's formula to each of its uses, which would multiply with each step."""
+    return op.barrier(x) if isinstance(x, Value) and dtypes.is_float(x.dtype) else x
 
 
 @dataclass
