@@ -216,10 +216,13 @@ def _conv_transpose(node: Node, x: Value, weight: Value) -> Value:
     )
 
 
-def _floor_mod_of_floats(node: Node, a: Value, b: Value) -> Value:
-    """TVM's `a - floor(a / b) * b` loses the remainder of a large quotient."""
+def _floored(node: Node, a: Value, b: Value) -> Value:
+    """From the truncating division. TVM's `a - floor(a / b) * b` loses a float's remainder."""
     rest = op.mod(a, b)
-    return op.where(op.logical_xor(rest < 0, b < 0) & ~op.equal(rest, 0), rest + b, rest)
+    rounded_up = op.logical_xor(rest < 0, b < 0) & ~op.equal(rest, 0)
+    if node.op == "floor_mod":
+        return op.where(rounded_up, rest + b, rest)
+    return (a - rest) / b - cast(rounded_up, a.dtype)
 
 
 def _one_hot(node: Node, indices: Value, on: Value, off: Value) -> Value:
@@ -284,7 +287,7 @@ DEFINITIONS: dict[str, Definition] = {
     "matmul": _matmul,
     "conv": _conv,
     "conv_transpose": _conv_transpose,
-    "floor_mod": _in_float32(_floor_mod_of_floats),
+    **dict.fromkeys(["floor_mod", "floor_divide"], _in_float32(_floored)),
     "all": _truth("min"),
     "any": _truth("max"),
     "square": lambda node, x: x * x,
