@@ -1,4 +1,4 @@
-"""ONNX's own node cases, imported and run in NumPy. Each is right, or refused for a known reason."""
+"""ONNX's own node cases, imported and run in NumPy: right, or refused for a known reason."""
 
 import re
 import warnings
@@ -36,7 +36,7 @@ def as_array(data):
 
 
 def prepared(case):
-    """The model, its feeds and its results. Axes and shapes are constants, as exporters have them."""
+    """The model, its feeds and its results. Axes and shapes are constants, as in exports."""
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     inputs, outputs = ([as_array(data) for data in side] for side in case.data_sets[0])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import relay
 
+from ... import dtypes
 from ...graph import dims
 from ...graph.graph import Node
 from ...ops.support import has_immediates, immediate
@@ -33,6 +34,8 @@ def can_spell(node: Node) -> bool:
         case "matmul":
             a, b = (value.shape for value in node.inputs)
             return len(a) == len(b) and (len(a) == 2 or (len(a) == 3 and a[0] == b[0]))
+        case "floor_mod" | "floor_divide":  # as vectors, these fail a recent LLVM's verifier
+            return node.output.dtype not in dtypes.SIGNED or dims.size(node.output.shape) == 1
         case "conv":
             return node.output.rank == 4 or attrs["groups"] == 1
         case "conv_transpose":

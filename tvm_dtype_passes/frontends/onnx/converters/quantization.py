@@ -4,7 +4,7 @@ from typing import Any
 
 from .... import dtypes
 from ....graph import dims
-from ....graph.builder import constant, op
+from ....graph.builder import constant, inserting, op
 from ....graph.casts import cast
 from ....graph.graph import Value
 from ....graph.indexing import along, positions
@@ -20,7 +20,9 @@ from .windows import convolve
 def _quantize(real: Value, scale: Value, zero_point: Value, dtype: str) -> Value:
     """Every quantizing op ends in this form, in which `CastOutputs` finds the parameters."""
     require(dtype in dtypes.INTEGERS, f"cannot quantize to {dtype}")
-    shifted = op.round(real / cast(scale, real.dtype)) + cast(zero_point, real.dtype)
+    steps = op.round(real / cast(scale, real.dtype))
+    with inserting():
+        shifted = steps + cast(zero_point, real.dtype)
     return op.cast(op.clip(shifted, *dtypes.limits(dtype)), dtype=dtype)
 
 
@@ -119,9 +121,9 @@ def _conv_integer(
 
 
 def _requantize(total: Value, scales: list[Value], scale: Value, zero_point: Value) -> Value:
-    """float64 holds an int32 total, and the product of two scales, exactly."""
+    """float64 holds an int32 total exactly."""
     first, second = (cast(factor, "float64") for factor in scales)
-    return _quantize(cast(total, "float64") * (first * second), scale, zero_point, zero_point.dtype)
+    return _quantize(cast(total, "float64") * first * second, scale, zero_point, zero_point.dtype)
 
 
 @converts("QLinearMatMul")
