@@ -59,6 +59,13 @@ def smallest_normal(dtype: str) -> float:
     return float(ml_dtypes.finfo(dtype).smallest_normal)
 
 
+def promote(*names: str) -> str:
+    """The dtype that holds the values of all, as NumPy would choose it."""
+    if len(set(names)) == 1:
+        return names[0]
+    return np.result_type(*("float32" if name in HALVES else name for name in names)).name
+
+
 def convert(array: Any, dtype: str) -> np.ndarray:
     """Convert as a cast in the graph does: round to a float, truncate to an integer."""
     with np.errstate(all="ignore"):

@@ -1,5 +1,7 @@
 """The package's one exception and its one warning."""
 
+from collections.abc import Iterable
+
 
 class Error(Exception):
     """The base of every error that this package raises on purpose."""
@@ -7,3 +9,10 @@ class Error(Exception):
 
 class RangeWarning(UserWarning):
     """A value does not fit its dtype, or may not."""
+
+
+def listing(names: Iterable[str], most: int = 20) -> str:
+    """Names for a message, quoted, since they come from a user's model."""
+    quoted = list(map(repr, names))
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest or "none"

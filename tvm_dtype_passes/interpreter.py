@@ -1,5 +1,6 @@
 """Runs a program in NumPy: the reference for `check`, and the source of observed ranges."""
 
+import operator
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ from .ops.kernels import KERNELS
 from .ops.signatures import signature
 
 Sizes: TypeAlias = dict[dims.Symbol, int]
+RunOpaque: TypeAlias = Callable[[Node, list[np.ndarray], Sizes], Sequence[np.ndarray]]
 # A function that is running. It yields each call that it makes, so recursion needs no C stack.
 _Frame: TypeAlias = Generator[Any, Any, list[np.ndarray]]
 
@@ -24,13 +26,17 @@ class Interpreter:
 
     run_opaque: computes a node that has no kernel, given its operands and the symbols' sizes.
     observe: sees each input and result, and may return an array to go on with in its place.
+    read_constant: gives a constant's array, each time that it is used.
     rounded: round every result to its dtype, as compiled code does.
+    unrounded: dtypes that not even a cast rounds to.
     """
 
     program: Program
-    run_opaque: Callable[[Node, list[np.ndarray], Sizes], Sequence[np.ndarray]] | None = None
+    run_opaque: RunOpaque | None = None
     observe: Callable[[Value, np.ndarray], np.ndarray | None] | None = None
+    read_constant: Callable[[Value], Any] = operator.attrgetter("constant")
     rounded: bool = False
+    unrounded: tuple[str, ...] = ()
     _expiring: dict[Graph, dict[Node, list[Value]]] = field(default_factory=dict, init=False)
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -54,7 +60,7 @@ class Interpreter:
 
     def _run(self, graph: Graph, arrays: dict[Value, np.ndarray], sizes: Sizes) -> _Frame:
         def load(values: list[Value]) -> list[np.ndarray]:
-            return [arrays[v] if v.constant is None else v.constant for v in values]
+            return [arrays[v] if v.constant is None else self.read_constant(v) for v in values]
 
         if graph not in self._expiring:
             self._expiring[graph] = _last_uses(graph)
@@ -82,7 +88,8 @@ class Interpreter:
             results = list(self.run_opaque(node, operands, sizes))
         else:
             raise Error(f"{node} has no NumPy kernel")
-        if self.rounded or (node.op == "cast" and not node.inserted):
+        is_explicit_cast = node.op == "cast" and not node.inserted
+        if self.rounded or (is_explicit_cast and node.output.dtype not in self.unrounded):
             return [dtypes.convert(array, v.dtype) for array, v in zip(results, node.outputs)]
         return results
 

@@ -43,12 +43,32 @@ def is_faulty(node: Node) -> bool:
     if node.inserted or value.dtype == dtype:
         return False
     if (value.dtype, dtype) == ("float32", "bfloat16"):
-        return not (value.producer and value.producer.inserted and value.producer.op == "where")
+        return not (value.producer and is_nan_guard(value.producer))
     return (
         (dtypes.is_float(value.dtype) and dtype == "bool")
         or (value.dtype, dtype) == ("float64", "float16")
         or ("bfloat16" in (value.dtype, dtype) and "float32" not in (value.dtype, dtype))
     )
+
+
+def is_nan_guard(node: Node) -> bool:
+    """Whether this is the `where` that precedes our casts to bfloat16."""
+    test = node.inputs[0].producer if node.op == "where" and node.inserted else None
+    return test is not None and test.op == "isnan" and test.inputs[0] is node.inputs[2]
+
+
+def copied_operand(node: Node) -> Value | None:
+    """The operand whose numbers a node hands on, changed by no more than a float's rounding."""
+    to_float = node.op == "cast" and dtypes.is_float(node.output.dtype)
+    copies = to_float or node.op in ("identity", "barrier") or is_nan_guard(node)
+    return node.inputs[-1] if copies else None
+
+
+def uncast(value: Value) -> Value:
+    """The value that `value` is a copy of."""
+    while value.producer and (source := copied_operand(value.producer)) is not None:
+        value = source
+    return value
 
 
 def _convert(value: Value, dtype: str, any_nan: bool) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -179,6 +180,19 @@ class Program:
             for value in node.inputs:
                 found[value].append(node)
         return found
+
+    def flows(self) -> Iterator[tuple[Value, Value]]:
+        """Each value with one that is computed from it, through branches and calls too."""
+        for node in self.walk():
+            if node.op == "call":
+                callee = self.functions[node.attrs["function"]]
+                yield from zip(node.inputs, callee.inputs)
+                yield from zip(callee.outputs, node.outputs)
+            elif node.op == "if":
+                for region in node.regions:
+                    yield from zip(region.outputs, node.outputs)
+            else:
+                yield from itertools.product(node.inputs, node.outputs)
 
     def with_main(self, **changes: Any) -> Program:
         main = dataclasses.replace(self.main, **changes)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .builder import Builder, append, repeat
 from .casts import cast
-from .graph import Graph, Node, Program, Value, name_values
+from .graph import Graph, Node, Program, Value, name_values, nest
 
 
 class Retyping(NamedTuple):
@@ -22,8 +22,9 @@ class Plan:
     replaced: nodes that give way to what a function of the node and its operands emits.
     stored: tensors whose dtype changes. Each consumer takes such a tensor straight from the
         dtype that it was computed in, so that no casts come in pairs.
-    dissolved: casts that pass their operand on as it is, for each consumer to convert.
+    dissolved: casts that pass their last operand on as it is, for each consumer to convert.
     inputs: for an input of `main`, its new dtype, and the way from there to the old input.
+    bound: inputs of `main` that become constants.
     outputs: for a position among the outputs of `main`, what to return there. The function is
         given the way from any old value to its new one.
     keep_storage: widen a constant in the graph, and not at compile time.
@@ -34,6 +35,7 @@ class Plan:
     stored: dict[Value, str] = field(default_factory=dict)
     dissolved: set[Node] = field(default_factory=set)
     inputs: dict[Value, tuple[str, Callable[[Value], Value]]] = field(default_factory=dict)
+    bound: dict[Value, Value] = field(default_factory=dict)
     outputs: dict[int, Callable[[Callable[[Value], Value]], Value]] = field(default_factory=dict)
     keep_storage: bool = False
 
@@ -42,7 +44,7 @@ class Plan:
 
     def apply(self, program: Program) -> Program:
         """Return the new program, or the same object if there is nothing to do."""
-        if not (self.retyped or self.replaced or self.stored or self.inputs or self.outputs):
+        if not any((self.retyped, self.replaced, self.stored, self.inputs, self.bound, self.outputs)):
             return program
         rewriter = _Rewriter(self, program)
         functions = {name: rewriter.function(graph) for name, graph in program.functions.items()}
@@ -52,19 +54,26 @@ class Plan:
 class _Rewriter:
     def __init__(self, plan: Plan, program: Program) -> None:
         self.plan, self.program = plan, program
-        self.new: dict[Value, Value] = {}  # in the dtype that its consumers start from
+        self.new = dict(plan.bound)  # in the dtype that its consumers start from
         self.computed: dict[Value, Value] = {}  # before any cast back
 
     def function(self, graph: Graph) -> Graph:
         with Builder() as builder:
-            inputs = [self._input(value) for value in graph.inputs]
+            inputs = [self._input(value) for value in graph.inputs if value not in self.plan.bound]
             self._nodes(graph)
             changed = self.plan.outputs if graph is self.program.main else {}
             outputs = [
                 changed[index](self._get) if index in changed else self._get(value)
                 for index, value in enumerate(graph.outputs)
             ]
-        return dataclasses.replace(builder.finish(inputs, outputs), **_boundary(graph))
+        trees = zip(graph.input_layout, nest(graph.input_layout, graph.inputs))
+        return builder.finish(
+            inputs,
+            outputs,
+            input_layout=tuple(layout for layout, tree in trees if tree not in self.plan.bound),
+            output_layout=graph.output_layout,
+            origin=graph.origin,
+        )
 
     def _input(self, old: Value) -> Value:
         dtype, restore = self.plan.inputs.get(old, (self.plan.dtype_of(old), lambda value: value))
@@ -87,7 +96,8 @@ class _Rewriter:
 
     def _node(self, node: Node) -> Sequence[Value]:
         if node in self.plan.dissolved:
-            return [self.computed.get(old, self.new.get(old, old)) for old in node.inputs]
+            old = node.inputs[-1]
+            return [self.computed.get(old, self.new.get(old, old))]
         if node.op == "if":
             return self._if(node)
         typing = self.plan.retyped.get(node) or self._usual_typing(node)
@@ -114,7 +124,3 @@ class _Rewriter:
                 results = [self._get(old, new.dtype) for old, new in zip(region.outputs, outputs)]
             regions.append(builder.finish([], results))
         return append(dataclasses.replace(node, inputs=[condition], outputs=outputs, regions=regions))
-
-
-def _boundary(graph: Graph) -> dict[str, Any]:
-    return {key: getattr(graph, key) for key in ("input_layout", "output_layout", "origin")}

@@ -68,3 +68,21 @@ def relax_constant_data(expr: Any) -> Any:
         data = expr.value if isinstance(expr, tvm.ir.GenericConst) else None
         return data if isinstance(data, tvm.runtime.Tensor) else None
     return expr.data if isinstance(expr, tvm.relax.Constant) else None
+
+
+def keep_class_across_tvm(error: type[Exception]) -> None:
+    """Relax turns an exception that leaves a pass into RuntimeError, unless it knows the class."""
+    if IR == "relax":
+        import tvm_ffi
+
+        tvm_ffi.register_error(f"tvm_dtype_passes.{error.__name__}", error)
+
+
+def from_dlpack(tensor: Any) -> np.ndarray:
+    """Copy any library's tensor into an array of the same dtype."""
+    if isinstance(tensor, tvm.nd.NDArray if IR == "relay" else tvm.runtime.Tensor):
+        return to_numpy(tensor)
+    try:
+        return np.from_dlpack(tensor)
+    except (BufferError, RuntimeError):  # NumPy knows no bfloat16
+        return to_numpy((tvm.nd if IR == "relay" else tvm.runtime).from_dlpack(tensor))

@@ -1,8 +1,123 @@
 """Which dtypes TVM computes each op in correctly, and what to do about the others."""
 
+import functools
+import itertools
+from collections.abc import Iterable
+
 from .. import dtypes
+from ..dtypes import FLOATS, HALVES, INTEGERS
 from ..graph.graph import Node, Value
-from .signatures import signature
+from .signatures import (
+    ARITHMETIC,
+    BITS,
+    COMPARISONS,
+    FUNCTIONS,
+    LOGIC,
+    NORMS,
+    SIGNATURES,
+    TESTS,
+    signature,
+)
+
+DEFINED = "defined"  # by simpler ops, in `definitions.py`
+
+_NARROW = ("bool", "int8", "int16", "uint8", "uint16")
+_SORTS = ("sort", "argsort", "topk")
+_COPIES = (
+    *("identity", "barrier", "cast", "reshape", "reshape_to", "squeeze", "expand_dims"),
+    *("transpose", "broadcast_to", "slice", "split", "flip", "take", "shape_of"),
+)
+_MOVES = tuple(op for op, sign in SIGNATURES.items() if sign.kind == "move")
+# One float16 rounding is all the error that these have.
+_ROUNDED_ONCE = (
+    *("add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "abs", "sign"),
+    *("square", "relu", "clip", "bias_add", "prelu", "sqrt", "floor", "ceil", "trunc", "full"),
+    *COMPARISONS,
+    *TESTS,
+)
+_FRACTIONAL = (
+    *("variance", "std", "avg_pool", "adaptive_avg_pool", "softmax", "log_softmax", "softplus"),
+    *("leaky_relu", "batch_norm", *NORMS, *FUNCTIONS),
+)
+
+# Ops, dtypes, and the remedy: a dtype to compute in, or DEFINED. None says that TVM is right.
+# The first row that matches holds.
+_REMEDIES: list[tuple[Iterable[str], Iterable[str], str | None]] = [
+    (_COPIES, dtypes.ALL, None),
+    (("max", "min", "argmax", "argmin"), FLOATS, DEFINED),  # TVM misses infinities and NaN
+    (("softplus",), FLOATS, DEFINED),
+    ((*_MOVES, *_ROUNDED_ONCE), ("float16",), None),
+    (SIGNATURES, HALVES, "float32"),
+    (NORMS, ("float64",), DEFINED),
+    (("mean", "power"), INTEGERS, DEFINED),
+    (_FRACTIONAL, (*INTEGERS, "bool"), "float64"),
+    (_SORTS, _NARROW, "int32"),
+    (_SORTS, ("uint32",), "int64"),
+    (_SORTS, ("uint64",), DEFINED),
+    ((*_MOVES, *LOGIC, *BITS, "equal", "not_equal", "all", "any", "full"), ("bool",), None),
+    (SIGNATURES, ("bool",), "int32"),
+]
+
+_INDEXED = ("take", "gather_elements", "gather_nd", "scatter_elements")
+
+
+@functools.cache
+def remedy(op: str, dtype: str) -> str | None:
+    """What it takes to get `op` right on data of `dtype`."""
+    if op not in SIGNATURES:
+        return "float32" if dtype in HALVES else None
+    return next((found for ops, types, found in _REMEDIES if op in ops and dtype in types), None)
+
+
+def data_dtype(node: Node) -> str:
+    """The dtype that a node works on."""
+    sign = signature(node.op)
+    data = [v.dtype for v, role in zip(node.inputs, sign.roles(len(node.inputs))) if role != "i"]
+    return node.output.dtype if sign.kind == "create" or not data else dtypes.promote(*data)
+
+
+def needs_definition(node: Node) -> bool:
+    if node.op in ("pad", "clip", "full"):
+        return not has_immediates(node)
+    if node.op in ("one_hot", "eye"):  # Relax computes these in float32 whatever they declare
+        return node.output.dtype != "float32"
+    if node.op == "resize":  # TVM resizes in float32
+        exact = data_dtype(node) in (*_NARROW, *HALVES, "float32")
+        return node.attrs["method"] == "nearest_neighbor" and not exact
+    # A definition may use the op that it mends.
+    return not node.inserted and remedy(node.op, data_dtype(node)) == DEFINED
+
+
+def working_dtypes(node: Node) -> tuple[list[str], list[str]]:
+    """Dtypes for a node's operands and results in which TVM gets it right."""
+    sign, data = signature(node.op), data_dtype(node)
+    if node.op == "resize":  # Relax ignores its out_dtype
+        data = dtypes.promote(data, node.output.dtype)
+
+    def working(dtype: str) -> str:
+        found = remedy(node.op, dtype)
+        return found if found and found != DEFINED else dtype
+
+    def operand(dtype: str, role: str) -> str:
+        if role == "i" and node.op in _INDEXED and dtype in INTEGERS:
+            return dtype if dtype == "int32" else "int64"  # TVM finds an address in this dtype
+        if role == "i":
+            return working(dtype) if dtype in HALVES else dtype
+        if sign.kind == "product" and data in ("float16", *INTEGERS):
+            return dtype  # it accumulates in the dtype of its result
+        return working(data)
+
+    def result(dtype: str, kind: str | None) -> str:
+        if kind == "data" or node.op == "resize":
+            return working(data)
+        accumulates = sign.kind == "product" or node.op in ("cumsum", "cumprod")
+        return working(dtype) if dtype in HALVES or accumulates else dtype
+
+    roles, kinds = sign.roles(len(node.inputs)), itertools.cycle(sign.results)
+    return (
+        [operand(value.dtype, role) for value, role in zip(node.inputs, roles)],
+        [result(value.dtype, kind) for value, kind in zip(node.outputs, kinds)],
+    )
 
 
 def immediate(value: Value) -> float:

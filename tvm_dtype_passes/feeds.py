@@ -1,0 +1,80 @@
+"""From what users have to arrays for a function's inputs. Conversion is by value, never by bits."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import dtypes
+from .errors import Error, listing
+from .graph import dims
+from .graph.graph import Value
+
+
+def arrange(inputs: Sequence[Value], feeds: Any, *, rounded: bool = True) -> list[np.ndarray]:
+    """An array for each input, of its shape and its dtype.
+
+    rounded: if false, a float keeps the precision that it came with.
+    """
+    names = [value.name for value in inputs]
+    if not isinstance(feeds, Mapping):
+        raise Error(f"feeds are a dict with the keys {listing(names)}, not a {type(feeds).__name__}")
+    if unknown := [name for name in feeds if name not in names]:
+        raise Error(f"there is no input {listing(unknown)}; the inputs are {listing(names)}")
+    if missing := [name for name in names if name not in feeds]:
+        raise Error(f"the input {listing(missing)} is missing; the inputs are {listing(names)}")
+    arrays = [fit(feeds[value.name], value, rounded=rounded) for value in inputs]
+    _check_shapes(inputs, arrays)
+    return arrays
+
+
+def fit(data: Any, value: Value, *, rounded: bool = True) -> np.ndarray:
+    """`data` as an array of the dtype of `value`, unless an element would not survive that."""
+    array = _as_array(data, value)
+    if array.dtype.name == value.dtype:
+        return array
+    if value.dtype == "bfloat16" and array.dtype == "uint16":
+        raise Error(
+            f"{value.name!r} is bfloat16, and a uint16 array may be its bits or its numbers: "
+            "pass `array.view(ml_dtypes.bfloat16)` or `array.astype('float32')`"
+        )
+    unfit = dtypes.overflows(array, value.dtype)
+    if not dtypes.is_float(value.dtype) and dtypes.is_float(array.dtype):
+        unfit |= np.trunc(array) != array
+    if unfit.any():
+        raise Error(f"{value.name!r} is {value.dtype}, which cannot hold {array[unfit][0]}")
+    stays = not rounded and dtypes.is_float(value.dtype) and dtypes.is_float(array.dtype)
+    return array if stays else dtypes.convert(array, value.dtype)
+
+
+def _as_array(data: Any, value: Value) -> np.ndarray:
+    try:
+        if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
+            from .ir.version import from_dlpack  # the core does not need TVM otherwise
+
+            return from_dlpack(data.detach().contiguous() if hasattr(data, "detach") else data)
+        array = np.asarray(data)
+        if isinstance(data, list | tuple) and value.dtype == "uint64" and array.dtype.kind == "f":
+            exact = np.array(data, object)  # NumPy reads [1, 2**63] as floats
+            array = exact.astype("uint64") if all(type(x) is int for x in exact.flat) else array
+    except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(f"{value.name!r} is not an array: {error}") from error
+    if array.dtype == "V2":  # how NumPy saves bfloat16
+        return array.view("bfloat16")
+    if not (array.dtype.kind in "biu" or dtypes.is_float(array.dtype)):
+        raise Error(f"{value.name!r} is {value.dtype}, and cannot take data of {array.dtype}")
+    return array if array.dtype.isnative else array.astype(array.dtype.name)
+
+
+def _check_shapes(inputs: Sequence[Value], arrays: Sequence[np.ndarray]) -> None:
+    sizes: dict[dims.Symbol, int] = {}
+    for value, array in zip(inputs, arrays):
+        for dim, size in zip(value.shape, array.shape):
+            if dims.is_symbol(dim):
+                sizes.setdefault(dim, size)
+    for value, array in zip(inputs, arrays):
+        expected = dims.substitute(value.shape, sizes)
+        differs = (isinstance(dim, int) and dim != size for dim, size in zip(expected, array.shape))
+        if array.ndim != value.rank or any(differs):
+            here = "" if expected == value.shape else f", which is {expected} here"
+            raise Error(f"{value.name!r} takes the shape {value.shape}{here}, not {array.shape}")

@@ -1,0 +1,103 @@
+"""FixDtypes: an op's scalars and its result follow the dtype of its data.
+
+- A pad value, a clip bound or a fill gets the data's dtype. One that does not fit saturates,
+  with a warning. An infinity stays on floats, and becomes the limit on integers.
+- A constant in arithmetic or a comparison gets the data's dtype if that holds it. If not, the op
+  computes in a dtype that does, and its result is cast back.
+- An op that would compute another dtype than it declares computes the declared one.
+"""
+
+import warnings
+
+import numpy as np
+
+from .. import dtypes
+from ..errors import RangeWarning
+from ..graph.builder import constant, repeat
+from ..graph.casts import cast
+from ..graph.constants import Constants
+from ..graph.graph import Node, Program, Value
+from ..graph.plan import Plan
+from ..ops.signatures import signature
+from ..ops.support import needs_definition
+from .conversions import convert
+from .tvm_pass import Pass, tvm_pass
+from .widen_ops import mend
+
+
+def FixDtypes() -> Pass:
+    """Make pad values, clip bounds, fills and other constants follow their data's dtype."""
+    return tvm_pass("FixDtypes", fix_dtypes)
+
+
+def fix_dtypes(program: Program) -> Program:
+    constants = Constants(program)
+
+    def follow(node: Node, *operands: Value) -> list[Value]:
+        return _follow_data(node, operands, constants)
+
+    mismatched = [node for node in program.walk() if _is_mismatched(node)]
+    program = Plan(replaced=dict.fromkeys(mismatched, follow)).apply(program)
+    return mend(program, only=_misdeclares)
+
+
+def _with_role(node: Node, roles: str) -> list[Value]:
+    found = signature(node.op).roles(len(node.inputs))
+    return [value for value, role in zip(node.inputs, found) if role in roles]
+
+
+def _is_mismatched(node: Node) -> bool:
+    data = {value.dtype for value in _with_role(node, "d")}
+    if signature(node.op).kind == "product" and data <= set(dtypes.INTEGERS):
+        return False  # uint8 times int8 is what a quantized model means
+    return len(data) > 1 or any(v.dtype != node.output.dtype for v in _with_role(node, "f"))
+
+
+def _misdeclares(node: Node) -> bool:
+    """Whether TVM refuses the node's scalars, or computes another dtype than the node declares."""
+    if node.op in ("mean", "variance", "std", "avg_pool", "adaptive_avg_pool"):
+        return not dtypes.is_float(node.output.dtype)
+    if node.op == "resize":
+        return node.inputs[0].dtype != node.output.dtype
+    if node.op in ("pad", "clip", "full"):
+        return needs_definition(node)
+    return node.op in ("batch_norm", "one_hot", "eye")
+
+
+def _follow_data(node: Node, operands: tuple[Value, ...], constants: Constants) -> list[Value]:
+    sign, data = signature(node.op), _with_role(node, "d")
+    dtype = _common_dtype(data, constants) if data else node.output.dtype
+
+    def follow(old: Value, new: Value, role: str) -> Value:
+        if role == "i" or old.dtype == dtype:
+            return new
+        if old not in constants:
+            return convert(new, dtype, rounding=False) if role == "f" else cast(new, dtype)
+        array = _saturate(constants[old], dtype, node) if role == "f" else constants[old]
+        return constant(array, dtype, old.name)
+
+    inputs = list(map(follow, node.inputs, operands, sign.roles(len(operands))))
+    declared = node.outputs[-1].dtype
+    if sign.kind == "product":
+        declared = dtypes.promote(dtype, declared)
+    return repeat(node, inputs, sign.result_dtypes(dtype, declared))
+
+
+def _common_dtype(data: list[Value], constants: Constants) -> str:
+    variables = [value for value in data if value not in constants] or data[:1]
+    dtype = dtypes.promote(*(value.dtype for value in variables))
+    others = (value for value in data if value.dtype != dtype and value not in variables)
+    return dtypes.promote(dtype, *(v.dtype for v in others if not dtypes.holds(dtype, constants[v])))
+
+
+def _saturate(array: np.ndarray, dtype: str, node: Node) -> np.ndarray:
+    array = dtypes.widen(array)
+    result = dtypes.saturate(array, dtype)
+    lost = dtypes.overflows(array, dtype) & ~np.isinf(array)
+    if dtypes.is_float(dtype):
+        lost |= (array != 0) & (result == 0)
+    if lost.any():
+        before, after = array[lost][0].item(), dtypes.widen(result)[lost][0].item()
+        message = f"{node}: {before} does not fit {dtype}, and becomes {after}"
+        warnings.warn(message, RangeWarning, stacklevel=1)
+    return result

@@ -1,0 +1,229 @@
+"""LegalizeBF16: no bfloat16 is left. Each tensor is float16 where its range allows, else float32.
+
+`ranges/` gives each tensor its dtype. Here each op gets the dtype that it computes in:
+
+- A product keeps float16 operands, and accumulates in float32.
+- Any other op computes in float32 if an operand or its result is float32, or float16 would not do.
+- Casts to and from bfloat16 give way to those that the new dtypes need.
+- A kernel that was written for bfloat16 stays, behind casts.
+"""
+
+import fnmatch
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .. import dtypes
+from ..errors import Error, RangeWarning, listing
+from ..graph.casts import explicit_cast, is_nan_guard
+from ..graph.graph import Node, Program, Value
+from ..graph.plan import Plan, Retyping
+from ..opaque import OpaqueRunner
+from ..ops.intervals import Interval
+from ..ops.signatures import signature
+from ..ops.support import remedy
+from ..ranges.calibration import calibrate
+from ..ranges.verdicts import Decision, decide
+from .params import bind_params
+from .tvm_pass import Pass, tvm_pass
+
+BF16 = "bfloat16"
+
+
+def LegalizeBF16(
+    samples: Iterable[Mapping[str, Any]] | None = None,
+    input_ranges: Mapping[str, tuple[float, float]] | None = None,
+    unproven: str = "float16",
+    keep_float32: Iterable[str] = (),
+    keep_io: bool = False,
+    params: Mapping[str, Any] | None = None,
+) -> Pass:
+    """Turn bfloat16 into float16 where it fits, and into float32 where it does not.
+
+    samples: feed dicts on which to observe each tensor's range.
+    input_ranges: `{name: (low, high)}`, from which ranges are proved.
+    unproven: the dtype of a tensor without a proof. "float32" rules out any new overflow.
+    keep_float32: `fnmatch` patterns for the names of tensors and ops that get float32.
+    keep_io: leave the inputs and outputs bfloat16.
+    params: weights to bind as constants first.
+    """
+    options = Legalization.of(samples, input_ranges, unproven, keep_float32, keep_io)
+
+    def step(program: Program) -> Program:
+        bound = program if params is None else bind_params(program, params)
+        return legalize(bound, options, warn_of_inputs=True)[0]
+
+    return tvm_pass("LegalizeBF16", step)
+
+
+@dataclass(frozen=True)
+class Legalization:
+    samples: Iterable[Any] | None
+    input_ranges: Mapping[str, Interval]
+    unproven: str
+    keep_float32: tuple[str, ...]
+    keep_io: bool
+
+    @classmethod
+    def of(
+        cls, samples: Any, input_ranges: Any, unproven: Any, keep_float32: Any, keep_io: bool
+    ) -> "Legalization":
+        """From the options as users give them."""
+        samples = [samples] if isinstance(samples, Mapping) else samples
+        if samples is not None and (isinstance(samples, str) or not isinstance(samples, Iterable)):
+            raise Error(f"samples is an iterable of feed dicts, not a {type(samples).__name__}")
+        if isinstance(samples, list | tuple) and not samples:
+            raise Error("samples is empty: give at least one, or None")
+        if not isinstance(input_ranges or {}, Mapping):
+            raise Error(f"input_ranges is a dict of (low, high) by name, not {input_ranges!r}")
+        ranges = {name: _interval(name, ends) for name, ends in (input_ranges or {}).items()}
+        if dtypes.parse(unproven) not in ("float16", "float32"):
+            raise Error(f'unproven is "float16" or "float32", not {unproven!r}')
+        patterns = (keep_float32,) if isinstance(keep_float32, str) else tuple(keep_float32 or ())
+        return cls(samples, ranges, dtypes.parse(unproven), tuple(map(str, patterns)), keep_io)
+
+
+def _interval(name: str, ends: Any) -> Interval:
+    try:
+        interval = Interval(*map(float, ends))
+    except (TypeError, ValueError):
+        raise Error(f"the range of {name!r} is two numbers (low, high), not {ends!r}") from None
+    if not interval.low <= interval.high:
+        raise Error(f"the range of {name!r} is reversed or NaN: {ends!r}; give (low, high)")
+    return interval
+
+
+def legalize(
+    program: Program, options: Legalization, final_inputs: Iterable[str] = (), warn_of_inputs: bool = False
+) -> tuple[Program, dict[Value, Decision]]:
+    """The new program, and what was decided for each bfloat16 tensor of the old one."""
+    main, final_inputs = program.main, set(final_inputs)
+    kept_inputs = {v for v in main.inputs if options.keep_io or v.name in final_inputs}
+    if _is_legal(program, kept_inputs, set(main.outputs if options.keep_io else ())):
+        return program, {}
+    ranges = _by_value(program, options.input_ranges)
+    kept = _matching(program, options.keep_float32)
+    seen = None
+    if options.samples is not None:
+        seen = calibrate(program, options.samples, ranges, OpaqueRunner(program))
+    decisions = decide(program, ranges, seen, options.unproven, kept)
+
+    plan = _plan(program, {value: decision.dtype for value, decision in decisions.items()}, kept)
+    for value in kept_inputs & decisions.keys():
+        plan.inputs[value] = BF16, lambda parameter: parameter
+    for position, value in enumerate(main.outputs):
+        if options.keep_io and value in decisions:
+            plan.outputs[position] = lambda get, value=value: get(value, BF16)  # type: ignore[misc, call-arg]
+    blind = [v for v in main.inputs if v in decisions and v not in {*kept_inputs, *ranges}]
+    _warn(program, decisions, blind if warn_of_inputs and not seen else [])
+    return plan.apply(program), decisions
+
+
+def _is_legal(program: Program, inputs: set[Value], outputs: set[Value]) -> bool:
+    """Whether bfloat16 is only where it has to stay, with our casts all round it."""
+    consumers = program.consumers()
+
+    def is_fence(node: Node) -> bool:
+        return node.pinned or (node.op == "cast" and node.inserted)
+
+    def must_stay(value: Value) -> bool:
+        neighbours = [*consumers[value], *filter(None, [value.producer])]
+        on_boundary = value in program.main.inputs or value in program.main.outputs
+        needed = value in inputs or value in outputs if on_boundary else any(n.pinned for n in neighbours)
+        return needed and all(map(is_fence, neighbours))
+
+    return all(must_stay(value) for value in consumers if value.dtype == BF16)
+
+
+def _by_value(program: Program, ranges: Mapping[str, Interval]) -> dict[Value, Interval]:
+    inputs = {value.name: value for value in program.main.inputs}
+    if unknown := [name for name in ranges if name not in inputs]:
+        raise Error(f"input_ranges: there is no input {listing(unknown)}; the inputs are {listing(inputs)}")
+    return {inputs[name]: interval for name, interval in ranges.items()}
+
+
+def _matching(program: Program, patterns: Iterable[str]) -> set[Value]:
+    values, found = program.values(), set()
+    for pattern in patterns:
+        matches = {
+            value
+            for value in values
+            for name in (value.name, *([value.producer.op] if value.producer else []))
+            if name == pattern or fnmatch.fnmatchcase(name, pattern)
+        }
+        if not matches:
+            ops = listing(sorted({node.op for node in program.walk()}), most=60)
+            raise Error(f"keep_float32: {pattern!r} matches no tensor and no op; the ops are {ops}")
+        found |= matches
+    return found
+
+
+def _plan(program: Program, stored: dict[Value, str], kept: set[Value]) -> Plan:
+    plan = Plan(stored=stored)
+    for node in program.walk():
+        values = [*node.inputs, *node.outputs]
+        if node.pinned or signature(node.op).kind == "control" or not stored.keys() & values:
+            continue
+        if node.op == "barrier" or (node.op == "cast" and node.output.dtype in (BF16, "float32", "float64")):
+            plan.dissolved.update(_with_our_preparations(node))
+        elif node.op == "cast":
+            plan.retyped[node] = Retyping([_computed_as(node.inputs[0], plan)], [node.output.dtype])
+            plan.replaced[node] = lambda node, x: explicit_cast(x, node.output.dtype)
+        else:
+            plan.retyped[node] = _typing(node, plan, wide=not kept.isdisjoint(node.outputs))
+    return plan
+
+
+def _with_our_preparations(node: Node) -> Iterable[Node]:
+    """A cast, and the steps that we put before it for the sake of bfloat16."""
+    current: Node | None = node
+    while current:
+        yield current
+        current = current.inputs[-1].producer if node.output.dtype == BF16 else None
+        widens = current and current.op == "cast" and current.output.dtype == "float32"
+        current = current if current and current.inserted and (widens or is_nan_guard(current)) else None
+
+
+def _computed_as(value: Value, plan: Plan) -> str:
+    typing = plan.retyped.get(value.producer) if value.producer else None
+    return "float32" if typing and "float32" in typing.results else plan.dtype_of(value)
+
+
+def _typing(node: Node, plan: Plan, wide: bool) -> Retyping:
+    kind = signature(node.op).kind
+    wide = wide or any(plan.dtype_of(value) == "float32" for value in node.inputs)
+    if kind != "product":
+        wide = wide or remedy(node.op, "float16") is not None
+        wide = wide or (kind != "move" and "float32" in map(plan.dtype_of, node.outputs))
+    operand = "float32" if wide else "float16"
+    result = "float32" if kind == "product" else operand
+    return Retyping(
+        [operand if value.dtype == BF16 else value.dtype for value in node.inputs],
+        [result if value.dtype == BF16 else value.dtype for value in node.outputs],
+    )
+
+
+def _warn(program: Program, decisions: dict[Value, Decision], blind_inputs: list[Value]) -> None:
+    kernels = {
+        node.attrs.get("kernel", node.op): None
+        for node in program.walk()
+        if node.pinned and decisions.keys() & {*node.inputs, *node.outputs}
+    }
+    if kernels:
+        message = f"{listing(kernels)} was written for bfloat16, and keeps it, behind casts"
+        warnings.warn(message, stacklevel=1)
+    assumed = [v.name for v, d in decisions.items() if (d.verdict, d.dtype) == ("assumed", "float16")]
+    notes = []
+    if assumed:
+        notes.append(
+            f"{len(assumed)} tensors are assumed to fit float16 ({listing(assumed, most=3)}). "
+            'Pass samples or input_ranges to find out, or unproven="float32" to be safe.'
+        )
+    if blind_inputs:
+        notes.append(
+            f"The input {listing((v.name for v in blind_inputs), most=len(blind_inputs))} is no longer "
+            "bfloat16: convert what you feed it by value, or pass it in params if it is a weight."
+        )
+    if notes:
+        warnings.warn(" ".join(notes), RangeWarning if assumed else UserWarning, stacklevel=1)

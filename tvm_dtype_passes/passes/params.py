@@ -1,0 +1,31 @@
+"""Binds the weights that are kept beside a module as constants."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import Error
+from ..feeds import arrange
+from ..graph.builder import constant
+from ..graph.graph import Program, nest
+from ..graph.plan import Plan
+
+
+def bind_params(program: Program, params: Any) -> Program:
+    """`params` is `{name: array}` as in Relay, or `{"main": [array, ...]}` as from Relax's
+    `detach_params`. As in TVM, a weight that the function does not take is ignored."""
+    if not isinstance(params, Mapping):
+        raise Error(f"params is a dict of arrays by name, not a {type(params).__name__}")
+    main, names = program.main, [value.name for value in program.main.inputs]
+    if program.entry in params and program.entry not in names:
+        last = list(params[program.entry])
+        params = dict(zip(names[::-1], last[::-1]))
+        if len(params) != len(last):
+            raise Error(f"{len(last)} params for a function of {len(names)} inputs")
+    params = {getattr(key, "name_hint", key): array for key, array in params.items()}
+    trees = nest(main.input_layout, main.inputs)
+    weights = [tree for tree in trees if not isinstance(tree, tuple) and tree.name in params]
+    if not weights:
+        return program
+    arrays = arrange(weights, {value.name: params[value.name] for value in weights})
+    bound = {value: constant(array, name=value.name) for value, array in zip(weights, arrays)}
+    return Plan(bound=bound).apply(program)

@@ -1,0 +1,100 @@
+"""WidenOps: each op computes in a dtype in which TVM gets it right. Storage dtypes stay.
+
+- 16-bit floats accumulate in float32. A product keeps its float16 operands.
+- An op that TVM cannot lower, or gets wrong, computes in a wider dtype or is written in simpler
+  ops. `ops/support.py` has the table.
+- float16 constants that TVM's simplifiers would merge are applied in float32.
+- The model's own casts to bfloat16 round, which TVM skips inside a fused kernel.
+"""
+
+from collections.abc import Callable
+
+from ..dtypes import HALVES
+from ..graph.builder import op, repeat
+from ..graph.casts import is_faulty
+from ..graph.constants import Constants
+from ..graph.graph import Node, Program, Value
+from ..graph.plan import Plan, Retyping
+from ..ops.definitions import DEFINITIONS
+from ..ops.signatures import signature
+from ..ops.support import needs_definition, working_dtypes
+from .tvm_pass import Pass, tvm_pass
+
+
+def WidenOps() -> Pass:
+    """Accumulate 16-bit floats in float32, and steer round what TVM gets wrong in some dtype."""
+    return tvm_pass("WidenOps", widen_ops)
+
+
+def widen_ops(program: Program) -> Program:
+    return _round_at_casts(_keep_constants_apart(mend(program)))
+
+
+def mend(program: Program, only: Callable[[Node], bool] = lambda node: True) -> Program:
+    """Apply the remedies of the support table, also to the ops that they bring in."""
+    while True:
+        plan = Plan(keep_storage=True)
+        for node in program.walk():
+            if node.pinned or signature(node.op).kind == "control" or not only(node):
+                continue
+            operands, results = working_dtypes(node)
+            if [*operands, *results] != [value.dtype for value in (*node.inputs, *node.outputs)]:
+                plan.retyped[node] = Retyping(operands, results)
+            elif is_faulty(node) if node.op == "cast" else needs_definition(node):
+                plan.replaced[node] = DEFINITIONS[node.op]
+        if not (plan.retyped or plan.replaced):
+            return program
+        plan.dissolved = _widenings_at_outputs(program, plan)
+        program = plan.apply(program)
+
+
+def _widenings_at_outputs(program: Program, plan: Plan) -> set[Node]:
+    """An output that was asked for wide need not pass through the narrow dtype."""
+    casts = (value.producer for value in program.main.outputs if value.producer)
+    return {
+        node
+        for node in casts
+        if node.op == "cast" and node.inserted and node.inputs[0].producer in plan.retyped
+        if node.inputs[0].dtype in HALVES and node.output.dtype in ("float32", "float64")
+    }
+
+
+def _keep_constants_apart(program: Program) -> Program:
+    """Relay turns (x * 300) * 300 into x * 90000, and folds scales into the weights of products."""
+    constants, consumers = Constants(program), program.consumers()
+
+    def applies_constant(node: Node | None, *ops: str) -> bool:
+        if node is None or node.op not in ops or node.output.dtype != "float16":
+            return False
+        return node.output not in constants and any(value in constants for value in node.inputs)
+
+    def reaches_product(value: Value) -> bool:
+        users = consumers[value]
+        onward = [n for user in users if user.op in ("relu", "add") for n in consumers[user.output]]
+        return any(signature(node.op).kind == "product" for node in (*users, *onward))
+
+    def would_merge(node: Node) -> bool:
+        producers = [value.producer for value in node.inputs]
+        if applies_constant(node, "multiply", "divide"):
+            return reaches_product(node.output) or any(
+                applies_constant(producer, "multiply", "divide", "add") for producer in producers
+            )
+        return applies_constant(node, "add") and any(applies_constant(p, "add") for p in producers)
+
+    wide = Retyping(["float32", "float32"], ["float32"])
+    retyped = {node: wide for node in program.walk() if would_merge(node)}
+    return Plan(retyped=retyped, keep_storage=True).apply(program)
+
+
+def _round_at_casts(program: Program) -> Program:
+    consumers = program.consumers()
+
+    def is_fused_away(node: Node) -> bool:
+        if node.op != "cast" or node.inserted or node.output.dtype != "bfloat16":
+            return False
+        return any(user.op != "barrier" and not user.pinned for user in consumers[node.output])
+
+    def with_barrier(node: Node, x: Value) -> Value:
+        return op.barrier(*repeat(node, [x], ["bfloat16"]))
+
+    return Plan(replaced={n: with_barrier for n in program.walk() if is_fused_away(n)}).apply(program)

@@ -1,0 +1,1 @@
+"""What values a tensor takes, and so which dtype it needs. Imports no TVM."""

@@ -1,0 +1,83 @@
+"""Trouble that the graph itself foretells, though no sample may show it."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+from .. import dtypes
+from ..graph.graph import Node, Program, Value
+from ..ops.intervals import Interval
+from ..ops.signatures import NORMS, signature
+from .magnitudes import FLOAT16_MAX, FLOAT16_NORMAL
+
+# The operands near whose zero an op grows without bound.
+_POLES = {
+    **dict.fromkeys(["divide", "floor_divide", "mod", "floor_mod"], 1),
+    **dict.fromkeys(["log", "log2", "log10", "rsqrt", "power"], 0),
+    "batch_norm": 4,
+}
+# These give a small result for other reasons than small operands.
+_NOT_SCALING = ("exp", "sigmoid", "softmax", "softplus", "subtract", "cos", "acos", "log", *NORMS)
+
+
+def _spread(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
+    """Every value that the steps lead to, with the start that it was reached from."""
+    onward: dict[Value, list[Value]] = {}
+    for source, target in steps:
+        onward.setdefault(source, []).append(target)
+    reached = {value: value for value in start}
+    pending = list(reached)
+    while pending:
+        source = pending.pop()
+        for target in onward.get(source, ()):
+            if target not in reached:
+                reached[target] = reached[source]
+                pending.append(target)
+    return reached
+
+
+def sensitive(program: Program, bounds: Mapping[Value, Interval]) -> set[Value]:
+    """The values whose underflow could become an overflow, as that of a divisor does."""
+
+    def may_underflow(value: Value) -> bool:
+        return dtypes.is_float(value.dtype) and bounds[value].floor < FLOAT16_NORMAL
+
+    def has_pole(node: Node) -> bool:
+        return node.op in _POLES and (node.op != "power" or bounds[node.inputs[1]].low < 0)
+
+    def scales(node: Node | None) -> bool:
+        if node and node.op in ("add", "bias_add"):  # terms of both signs cancel in any dtype
+            return all(bounds[value].low >= 0 for value in node.inputs)
+        return node is None or node.op not in _NOT_SCALING
+
+    poles = (node.inputs[_POLES[node.op]] for node in program.walk() if has_pole(node))
+    backward = ((b, a) for a, b in program.flows() if may_underflow(a) and scales(b.producer))
+    return set(_spread(filter(may_underflow, poles), backward))
+
+
+def downstream(
+    program: Program, sources: Iterable[Value], carries: Callable[[Value, Value], bool]
+) -> dict[Value, Value]:
+    """The floats that `sources` reach along the flows that `carries` allows, each with its source."""
+    flows = (pair for pair in program.flows() if dtypes.is_float(pair[1].dtype) and carries(*pair))
+    return _spread(sources, flows)
+
+
+def reachable_overflows(
+    program: Program, bounds: Mapping[Value, Interval], ranged: Iterable[Value]
+) -> set[Value]:
+    """The values whose bound is past float16's limit, and tight enough to be taken seriously.
+
+    A bound is tight while it follows from stated ranges and constants, through at most one
+    product and no norm.
+    """
+    small_inputs = (v for v in program.main.inputs if v.dtype in ("bool", "int8", "uint8"))
+    products = dict.fromkeys([*ranged, *small_inputs], 0)
+    for node in program.walk():
+        sign = signature(node.op)
+        roles = "d" if node.op in ("cast", "dequantize") else sign.roles(len(node.inputs))
+        data = [v for v, role in zip(node.inputs, roles) if role != "i" and v.constant is None]
+        if sign.kind not in ("control", "opaque") and node.op not in (*NORMS, "rsqrt"):
+            count = max((products.get(value, 2) for value in data), default=0)
+            products.update(dict.fromkeys(node.outputs, count + (sign.kind == "product")))
+    tight = (value for value, count in products.items() if count <= 1)
+    return {value for value in tight if FLOAT16_MAX < bounds[value].peak < math.inf}
