@@ -1,12 +1,12 @@
 """Which CPU we compile for, and what the kernels need to know about it."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from tvm.target import Target, codegen
 
 from ..errors import Error
 from .failures import last_line
+from .fusion.tiles import Cpu
 
 # LLVM lists tuning hints among a CPU's features. These prefixes pick out the instructions.
 _INSTRUCTION_SETS = (
@@ -53,18 +53,10 @@ def _instruction_sets(target: Target) -> set[str]:
     return {name for name in features if name.startswith(_INSTRUCTION_SETS)}
 
 
-@dataclass(frozen=True)
-class Cpu:
-    """A CPU's vector unit."""
-
-    lanes: int  # 32-bit elements in a vector register
-    registers: int
-
-    @classmethod
-    def of(cls, target: Target) -> "Cpu":
-        instructions = _instruction_sets(target)
-        if "avx512f" in instructions:
-            return cls(lanes=16, registers=32)
-        if "avx" in instructions:
-            return cls(lanes=8, registers=16)
-        return cls(lanes=4, registers=32 if _architecture(target) == "aarch64" else 16)
+def vector_unit(target: Target) -> Cpu:
+    instructions = _instruction_sets(target)
+    if "avx512f" in instructions:
+        return Cpu(lanes=16, registers=32)
+    if "avx" in instructions:
+        return Cpu(lanes=8, registers=16)
+    return Cpu(lanes=4, registers=32 if _architecture(target) == "aarch64" else 16)

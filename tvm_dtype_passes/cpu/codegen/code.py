@@ -1,0 +1,192 @@
+"""Writes TIR statement by statement, in the dialect of whichever TVM is installed."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ... import dtypes
+from ...graph import dims
+from ...graph.dims import Dim, Shape
+from ...ir.version import IR
+
+if IR == "relay":
+    from tvm import tir
+else:
+    from tvm import tirx as tir
+
+Expr: TypeAlias = Any
+Stmt: TypeAlias = Any
+
+_DIM_OPS = {
+    "add": tir.Add,
+    "multiply": tir.Mul,
+    "floor_divide": tir.floordiv,
+    "floor_mod": tir.floormod,
+    "minimum": tir.min,
+    "maximum": tir.max,
+}
+
+
+def integer(number: int | Expr) -> Expr:
+    return tir.IntImm("int64", number) if isinstance(number, int) else number
+
+
+def type_of(expr: Expr) -> str:
+    return str(expr.dtype if IR == "relay" else expr.ty.dtype)
+
+
+def lanes_of(expr: Expr) -> int:
+    return int(type_of(expr).partition("x")[2] or 1)
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    return dtype if lanes == 1 else f"{dtype}x{lanes}"
+
+
+def splat(scalar: Expr, lanes: int) -> Expr:
+    return scalar if lanes_of(scalar) == lanes else tir.Broadcast(scalar, lanes)
+
+
+def convert(expr: Expr, dtype: str) -> Expr:
+    wanted = vector_type(dtype, lanes_of(expr))
+    return expr if type_of(expr) == wanted else tir.Cast(wanted, expr)
+
+
+def reinterpret(expr: Expr, dtype: str) -> Expr:
+    return tir.reinterpret(vector_type(dtype, lanes_of(expr)), expr)
+
+
+def literal(number: float, dtype: str, lanes: int = 1) -> Expr:
+    """A float goes by its bits, or TVM would make x * 0 into 0, and x / 3 into x * 0.333."""
+    if dtypes.is_float(dtype):
+        bits = tir.const(int(np.float32(number).view("uint32")), "uint32")
+        return splat(reinterpret(bits, "float32"), lanes)
+    return splat(tir.const(number, dtype), lanes)
+
+
+def _ramp(start: Expr, step: int | Expr, lanes: int) -> list[Expr]:
+    return [integer(start) if lanes == 1 else tir.Ramp(integer(start), integer(step), lanes)]
+
+
+def load(array: Any, start: Expr, lanes: int = 1, step: int | Expr = 1) -> Expr:
+    return tir.BufferLoad(array, _ramp(start, step, lanes))
+
+
+class Code:
+    """The body of one function. Its arrays are all flat."""
+
+    def __init__(self) -> None:
+        # A step is a statement or, in Relay's TVM, a function that wraps the rest of its block.
+        self._blocks: list[list[Stmt | Callable[[Stmt], Stmt]]] = [[]]
+        self._parameters: list[Any] = []
+        self.symbols: dict[dims.Symbol, Expr] = {}
+
+    def size(self, dim: Dim) -> Expr:
+        return dims.translate(
+            dim,
+            lambda leaf: integer(leaf) if isinstance(leaf, int) else self.symbols[leaf],
+            lambda op, a, b: _DIM_OPS[op](a, b),
+        )
+
+    def parameter(self, dtype: str, shape: Shape) -> Any:
+        """Add an array parameter. The symbols among its dimensions take their values from it."""
+        for dim in filter(dims.is_symbol, shape):
+            self.symbols.setdefault(dim, tir.Var(dim.name, "int64"))
+        sizes = [
+            self.size(dim) if isinstance(dim, int) or dims.is_symbol(dim) else tir.Var("n", "int64")
+            for dim in shape
+        ]
+        name = f"array{len(self._parameters)}"
+        whole = tir.decl_buffer(sizes, dtype, name)
+        self._parameters.append(whole)
+        count = functools.reduce(lambda a, b: a * b, sizes, integer(1))
+        stored = "int8" if dtype == "bool" else dtype
+        if IR == "relay":
+            flat = tir.decl_buffer([count], stored, name, whole.data)
+            self._add(lambda rest: tir.DeclBuffer(flat, rest))
+        else:
+            flat = tir.decl_buffer([count], stored, name)
+            self._add(tir.DeclBuffer(flat, data=tir.buffer_data(whole)))
+        return flat
+
+    def allocate(self, dtype: str, count: int | Expr, name: str) -> Any:
+        array = tir.decl_buffer([integer(count)], dtype, name)
+        if IR == "relay":
+            always = tir.const(True)
+            self._add(lambda rest: tir.Allocate(array.data, dtype, array.shape, always, rest))
+            self._add(lambda rest: tir.DeclBuffer(array, rest))
+        else:
+            self._add(tir.AllocBuffer(array))
+        return array
+
+    def let(self, expr: Expr, name: str = "v") -> Expr:
+        """Name a value. TVM's simplifier, which takes floats for reals, does not look behind it."""
+        variable = tir.Var(name, type_of(expr))
+        bind = functools.partial(tir.LetStmt, variable, expr)
+        self._add(bind if IR == "relay" else bind())
+        return variable
+
+    def store(self, array: Any, start: Expr, value: Expr, step: int | Expr = 1) -> None:
+        value = convert(value, str(array.dtype))
+        self._add(tir.BufferStore(array, value, _ramp(start, step, lanes_of(value))))
+
+    def prefetch(self, array: Any, position: Expr) -> None:
+        name = "tir.prefetch" if IR == "relay" else "tirx.prefetch"
+        address = tir.address_of(load(array, position))
+        self._add(tir.Evaluate(tir.call_intrin("int32", name, address, 0, 2, 1)))  # read, to L2
+
+    @contextlib.contextmanager
+    def loop(self, start: int | Expr, stop: int | Expr, kind: str = "SERIAL") -> Iterator[Expr]:
+        counter, first = tir.Var("i", "int64"), integer(start)
+        count = integer(stop) - first
+        loop_kind = getattr(tir.ForKind, kind)
+        with self._block(lambda body: tir.For(counter, integer(0), count, loop_kind, body)):
+            yield first + counter
+
+    def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+        return self._block(lambda body: tir.IfThenElse(condition, body, None))
+
+    @contextlib.contextmanager
+    def share(self, tasks: Expr, parallel: bool) -> Iterator[tuple[Expr, Expr]]:
+        """Run the block once in each thread, with the start and the end of its tasks."""
+        if not parallel:
+            yield integer(0), tasks
+            return
+        threads = convert(self.let(tir.call_packed("runtime.NumThreads"), "threads"), "int64")
+        with self.loop(0, threads, "PARALLEL") as thread:
+            start, stop = (self.opaque(tir.truncdiv(tasks * (thread + n), threads)) for n in (0, 1))
+            with self.when(start < stop):
+                yield start, stop
+
+    def opaque(self, index: Expr) -> Expr:
+        """Compute an index once: the simplifier would copy it into each use, and slowly."""
+        cell = self.allocate("int64", 1, "cell")
+        self.store(cell, 0, index)
+        return self.let(load(cell, 0), "index")
+
+    def function(self) -> Any:
+        body = _sequence(self._blocks.pop())
+        attrs = {"tir.noalias" if IR == "relay" else "tirx.noalias": True}
+        return tir.PrimFunc(self._parameters, body).with_attr(attrs)
+
+    def _add(self, step: Stmt | Callable[[Stmt], Stmt]) -> None:
+        self._blocks[-1].append(step)
+
+    @contextlib.contextmanager
+    def _block(self, wrap: Callable[[Stmt], Stmt]) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        self._add(wrap(_sequence(self._blocks.pop())))
+
+
+def _sequence(steps: Sequence[Stmt | Callable[[Stmt], Stmt]]) -> Stmt:
+    def joined(statements: list[Stmt]) -> Stmt:
+        return tir.SeqStmt(statements[::-1]) if len(statements) > 1 else statements[0]
+
+    rest: list[Stmt] = []
+    for step in reversed(steps):
+        rest = [*rest, step] if isinstance(step, tir.Stmt) else [step(joined(rest))]
+    return joined(rest)

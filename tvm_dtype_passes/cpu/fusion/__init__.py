@@ -1,0 +1,1 @@
+"""Which nodes share a kernel, and how its data lies in memory. Imports no TVM."""

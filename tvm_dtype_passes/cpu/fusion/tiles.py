@@ -1,0 +1,37 @@
+"""A CPU's vector unit, and the tile of a product that keeps it busiest."""
+
+from dataclasses import dataclass
+
+_SUMS_IN_FLIGHT = 8  # two multiply-add units, each four cycles deep
+_TALLEST = 12  # each row needs an address of its own
+
+
+@dataclass(frozen=True)
+class Cpu:
+    lanes: int  # 32-bit elements in a vector register
+    registers: int
+
+    def tile(self, rows: int, columns: int) -> tuple[int, int]:
+        """The rows and columns of a product's result to hold in registers at a time."""
+        rows = max(rows, 1)
+
+        def height(vectors: int) -> int:
+            # Beside the sums, there is a row of the second operand and an element of the first.
+            most = min((self.registers - vectors - 1) // vectors, _TALLEST)
+            return _ceil_divide(rows, _ceil_divide(rows, most))
+
+        def step_cost(height: int, vectors: int) -> float:
+            sums, loads = height * vectors, height + vectors
+            return max(sums + loads / 4, loads, _SUMS_IN_FLIGHT) if height else 0
+
+        def cost(vectors: int) -> float:
+            whole, rest = divmod(rows, height(vectors))
+            panel = whole * step_cost(height(vectors), vectors) + step_cost(rest, vectors)
+            return panel * _ceil_divide(columns, vectors * self.lanes)
+
+        vectors = min((4, 3, 2, 1), key=cost)
+        return height(vectors), vectors * self.lanes
+
+
+def _ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
