@@ -1,5 +1,9 @@
 """The package's one exception and its one warning."""
 
+import itertools
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable
 
 
@@ -16,3 +20,13 @@ def listing(names: Iterable[str], most: int = 20) -> str:
     quoted = list(map(repr, names))
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest or "none"
+
+
+def warn(message: str, category: type[Warning] = RangeWarning) -> None:
+    """Warn at the user's own line, however deep inside us and TVM we are."""
+    packages = (
+        frame.f_globals.get("__package__") or ""
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    ours = itertools.takewhile(lambda name: name.startswith("tvm"), packages)
+    warnings.warn(message, category, stacklevel=len(list(ours)) + 1)

@@ -8,7 +8,15 @@ import numpy as np
 from . import dtypes
 from .errors import Error, listing
 from .graph import dims
-from .graph.graph import Value
+from .graph.graph import Program, Value
+
+_KEEP_EVERY_ELEMENT = ("identity", "cast", "reshape", "squeeze", "expand_dims", "transpose")
+
+
+class Overflow(Error):
+    """A feed has an element that the dtype of its input, `name`, cannot hold."""
+
+    name = ""
 
 
 def arrange(inputs: Sequence[Value], feeds: Any, *, rounded: bool = True) -> list[np.ndarray]:
@@ -18,7 +26,9 @@ def arrange(inputs: Sequence[Value], feeds: Any, *, rounded: bool = True) -> lis
     """
     names = [value.name for value in inputs]
     if not isinstance(feeds, Mapping):
-        raise Error(f"feeds are a dict with the keys {listing(names)}, not a {type(feeds).__name__}")
+        raise Error(
+            f"feeds are a dict with the keys {listing(names)}, not a {type(feeds).__name__}"
+        )
     if unknown := [name for name in feeds if name not in names]:
         raise Error(f"there is no input {listing(unknown)}; the inputs are {listing(names)}")
     if missing := [name for name in names if name not in feeds]:
@@ -42,7 +52,9 @@ def fit(data: Any, value: Value, *, rounded: bool = True) -> np.ndarray:
     if not dtypes.is_float(value.dtype) and dtypes.is_float(array.dtype):
         unfit |= np.trunc(array) != array
     if unfit.any():
-        raise Error(f"{value.name!r} is {value.dtype}, which cannot hold {array[unfit][0]}")
+        error = Overflow(f"{value.name!r} is {value.dtype}, which cannot hold {array[unfit][0]}")
+        error.name = value.name
+        raise error
     stays = not rounded and dtypes.is_float(value.dtype) and dtypes.is_float(array.dtype)
     return array if stays else dtypes.convert(array, value.dtype)
 
@@ -78,3 +90,29 @@ def _check_shapes(inputs: Sequence[Value], arrays: Sequence[np.ndarray]) -> None
         if array.ndim != value.rank or any(differs):
             here = "" if expected == value.shape else f", which is {expected} here"
             raise Error(f"{value.name!r} takes the shape {value.shape}{here}, not {array.shape}")
+
+
+def tables_indexed(program: Program) -> dict[str, int]:
+    """For each input that indexes a table, as token ids do, the number of rows that it may name."""
+    rows: dict[str, int] = {}
+    for node in program.main.nodes:
+        if node.op == "take" and node.attrs["mode"] == "raise" and node.attrs["axis"] is not None:
+            size, indices = node.inputs[0].shape[node.attrs["axis"]], node.inputs[1]
+            while indices.producer and indices.producer.op in _KEEP_EVERY_ELEMENT:
+                indices = indices.producer.inputs[0]
+            if indices in program.main.inputs and isinstance(size, int):
+                rows[indices.name] = min(size, rows.get(indices.name, size))
+    return rows
+
+
+def check_indices(
+    inputs: Sequence[Value], arrays: Sequence[np.ndarray], rows: Mapping[str, int]
+) -> None:
+    """Compiled code cannot raise an error for an index, and would read another row."""
+    for value, array in zip(inputs, arrays):
+        if value.name in rows and array.size:
+            for index in array.min().item(), array.max().item():
+                if not -rows[value.name] <= index < rows[value.name]:
+                    raise Error(
+                        f"{value.name!r} indexes {rows[value.name]} rows, and holds {index}"
+                    )

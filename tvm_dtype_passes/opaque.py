@@ -24,7 +24,9 @@ class OpaqueRunner:
     def ran(self) -> list[Node]:
         return list(self._built)
 
-    def __call__(self, node: Node, operands: list[np.ndarray], sizes: Sizes) -> Sequence[np.ndarray]:
+    def __call__(
+        self, node: Node, operands: list[np.ndarray], sizes: Sizes
+    ) -> Sequence[np.ndarray]:
         if any(value.dtype == OBJECT for value in (*node.inputs, *node.outputs)):
             raise Error(f"{node} works on objects, which cannot be followed in NumPy")
         symbols = sorted(symbols_of(node) & sizes.keys(), key=str)
@@ -44,9 +46,11 @@ class OpaqueRunner:
         for value, dtype in zip(node.inputs, operand_dtypes):
             if value.constant is None:
                 parameters.append(Value(dtype, value.shape, f"x{len(parameters)}"))
-            operands.append(parameters[-1] if value.constant is None else constant(value.constant, dtype))
+            operands.append(
+                parameters[-1] if value.constant is None else constant(value.constant, dtype)
+            )
         with Builder() as builder:
             graph = builder.finish(parameters, repeat(node, operands, result_dtypes))
         names = [f"y{index}" for index in range(len(node.outputs))]
-        alone = Program({"main": graph}, names, ir.without_functions(self._program))
-        return cpu.build(ir.write(name_values(alone))), parameters
+        alone = Program({"main": graph}, names, self._program.origin)
+        return cpu.build(ir.write_alone(name_values(alone))), parameters

@@ -85,6 +85,12 @@ def _convert(value: Value, dtype: str, any_nan: bool) -> Value:
     return op.cast(value, dtype=dtype)
 
 
+def leading_bits(value: Value, count: int) -> Value:
+    """A float64 rounded to `count` significant bits, by Veltkamp's split."""
+    spread = value * (2.0 ** (53 - count) + 1)
+    return spread - (spread - value)
+
+
 def _round_to_float32_off_ties(value: Value) -> Value:
     """float64 to float32, so that rounding on to float16 gives what one rounding would.
 
@@ -92,7 +98,6 @@ def _round_to_float32_off_ties(value: Value) -> Value:
     twelve significant bits, so such a result is moved a step back towards the true value.
     """
     rounded = op.cast(op.cast(value, dtype="float32"), dtype="float64")
-    spread = rounded * (2.0**41 + 1)  # Veltkamp's split leaves the leading twelve bits
-    may_tie = op.equal(spread - (spread - rounded), rounded)
+    may_tie = op.equal(leading_bits(rounded, 12), rounded)
     step = op.sign(value - rounded) * op.abs(rounded) * _FLOAT32_ULP
     return op.cast(op.where(may_tie, rounded + step, rounded), dtype="float32")

@@ -26,7 +26,7 @@ class Plan:
     inputs: for an input of `main`, its new dtype, and the way from there to the old input.
     bound: inputs of `main` that become constants.
     outputs: for a position among the outputs of `main`, what to return there. The function is
-        given the way from any old value to its new one.
+        given the way from any old value to its new one, in a dtype of its choice.
     keep_storage: widen a constant in the graph, and not at compile time.
     """
 
@@ -36,7 +36,7 @@ class Plan:
     dissolved: set[Node] = field(default_factory=set)
     inputs: dict[Value, tuple[str, Callable[[Value], Value]]] = field(default_factory=dict)
     bound: dict[Value, Value] = field(default_factory=dict)
-    outputs: dict[int, Callable[[Callable[[Value], Value]], Value]] = field(default_factory=dict)
+    outputs: dict[int, Callable[[Callable[..., Value]], Value]] = field(default_factory=dict)
     keep_storage: bool = False
 
     def dtype_of(self, value: Value) -> str:
@@ -44,7 +44,7 @@ class Plan:
 
     def apply(self, program: Program) -> Program:
         """Return the new program, or the same object if there is nothing to do."""
-        if not any((self.retyped, self.replaced, self.stored, self.inputs, self.bound, self.outputs)):
+        if self == Plan(keep_storage=self.keep_storage):
             return program
         rewriter = _Rewriter(self, program)
         functions = {name: rewriter.function(graph) for name, graph in program.functions.items()}
@@ -123,4 +123,6 @@ class _Rewriter:
                 self._nodes(region)
                 results = [self._get(old, new.dtype) for old, new in zip(region.outputs, outputs)]
             regions.append(builder.finish([], results))
-        return append(dataclasses.replace(node, inputs=[condition], outputs=outputs, regions=regions))
+        return append(
+            dataclasses.replace(node, inputs=[condition], outputs=outputs, regions=regions)
+        )

@@ -7,5 +7,7 @@ from .version import IR
 _adapter = importlib.import_module(f".{IR}", __name__)
 read = _adapter.read
 write = _adapter.write
+write_alone = _adapter.write_alone
+write_with_sizes = _adapter.write_with_sizes
 ROWS = _adapter.ROWS
 PINNED = _adapter.PINNED

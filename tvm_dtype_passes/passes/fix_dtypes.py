@@ -7,12 +7,10 @@
 - An op that would compute another dtype than it declares computes the declared one.
 """
 
-import warnings
-
 import numpy as np
 
 from .. import dtypes
-from ..errors import RangeWarning
+from ..errors import warn
 from ..graph.builder import constant, repeat
 from ..graph.casts import cast
 from ..graph.constants import Constants
@@ -87,7 +85,9 @@ def _common_dtype(data: list[Value], constants: Constants) -> str:
     variables = [value for value in data if value not in constants] or data[:1]
     dtype = dtypes.promote(*(value.dtype for value in variables))
     others = (value for value in data if value.dtype != dtype and value not in variables)
-    return dtypes.promote(dtype, *(v.dtype for v in others if not dtypes.holds(dtype, constants[v])))
+    return dtypes.promote(
+        dtype, *(v.dtype for v in others if not dtypes.holds(dtype, constants[v]))
+    )
 
 
 def _saturate(array: np.ndarray, dtype: str, node: Node) -> np.ndarray:
@@ -98,6 +98,5 @@ def _saturate(array: np.ndarray, dtype: str, node: Node) -> np.ndarray:
         lost |= (array != 0) & (result == 0)
     if lost.any():
         before, after = array[lost][0].item(), dtypes.widen(result)[lost][0].item()
-        message = f"{node}: {before} does not fit {dtype}, and becomes {after}"
-        warnings.warn(message, RangeWarning, stacklevel=1)
+        warn(f"{node}: {before} does not fit {dtype}, and becomes {after}")
     return result

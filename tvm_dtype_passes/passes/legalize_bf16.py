@@ -9,13 +9,13 @@
 """
 
 import fnmatch
-import warnings
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import dtypes
-from ..errors import Error, RangeWarning, listing
+from ..errors import Error, RangeWarning, listing, warn
 from ..graph.casts import explicit_cast, is_nan_guard
 from ..graph.graph import Node, Program, Value
 from ..graph.plan import Plan, Retyping
@@ -51,8 +51,7 @@ def LegalizeBF16(
     options = Legalization.of(samples, input_ranges, unproven, keep_float32, keep_io)
 
     def step(program: Program) -> Program:
-        bound = program if params is None else bind_params(program, params)
-        return legalize(bound, options, warn_of_inputs=True)[0]
+        return legalize(bind_params(program, params), options, warn_of_inputs=True)[0]
 
     return tvm_pass("LegalizeBF16", step)
 
@@ -95,14 +94,22 @@ def _interval(name: str, ends: Any) -> Interval:
 
 
 def legalize(
-    program: Program, options: Legalization, final_inputs: Iterable[str] = (), warn_of_inputs: bool = False
+    program: Program,
+    options: Legalization,
+    final_inputs: Iterable[Value] = (),
+    final_outputs: Iterable[int] = (),
+    warn_of_inputs: bool = False,
 ) -> tuple[Program, dict[Value, Decision]]:
-    """The new program, and what was decided for each bfloat16 tensor of the old one."""
-    main, final_inputs = program.main, set(final_inputs)
-    kept_inputs = {v for v in main.inputs if options.keep_io or v.name in final_inputs}
-    if _is_legal(program, kept_inputs, set(main.outputs if options.keep_io else ())):
+    """The new program, and what was decided for each bfloat16 tensor of the old one.
+
+    The final inputs, and the outputs at the final positions, stay bfloat16 if they are.
+    """
+    main, ranges = program.main, _by_value(program, options.input_ranges)
+    kept_inputs = set(main.inputs if options.keep_io else final_inputs)
+    positions = range(len(main.outputs)) if options.keep_io else final_outputs
+    kept_outputs = {position: main.outputs[position] for position in positions}
+    if _is_legal(program, kept_inputs, set(kept_outputs.values())):
         return program, {}
-    ranges = _by_value(program, options.input_ranges)
     kept = _matching(program, options.keep_float32)
     seen = None
     if options.samples is not None:
@@ -112,12 +119,16 @@ def legalize(
     plan = _plan(program, {value: decision.dtype for value, decision in decisions.items()}, kept)
     for value in kept_inputs & decisions.keys():
         plan.inputs[value] = BF16, lambda parameter: parameter
-    for position, value in enumerate(main.outputs):
-        if options.keep_io and value in decisions:
-            plan.outputs[position] = lambda get, value=value: get(value, BF16)  # type: ignore[misc, call-arg]
+    for position, value in kept_outputs.items():
+        if value in decisions:
+            plan.outputs[position] = functools.partial(_as_bfloat16, value)
     blind = [v for v in main.inputs if v in decisions and v not in {*kept_inputs, *ranges}]
     _warn(program, decisions, blind if warn_of_inputs and not seen else [])
     return plan.apply(program), decisions
+
+
+def _as_bfloat16(value: Value, get: Callable[[Value, str], Value]) -> Value:
+    return get(value, BF16)
 
 
 def _is_legal(program: Program, inputs: set[Value], outputs: set[Value]) -> bool:
@@ -130,7 +141,11 @@ def _is_legal(program: Program, inputs: set[Value], outputs: set[Value]) -> bool
     def must_stay(value: Value) -> bool:
         neighbours = [*consumers[value], *filter(None, [value.producer])]
         on_boundary = value in program.main.inputs or value in program.main.outputs
-        needed = value in inputs or value in outputs if on_boundary else any(n.pinned for n in neighbours)
+        needed = (
+            value in inputs or value in outputs
+            if on_boundary
+            else any(n.pinned for n in neighbours)
+        )
         return needed and all(map(is_fence, neighbours))
 
     return all(must_stay(value) for value in consumers if value.dtype == BF16)
@@ -139,7 +154,9 @@ def _is_legal(program: Program, inputs: set[Value], outputs: set[Value]) -> bool
 def _by_value(program: Program, ranges: Mapping[str, Interval]) -> dict[Value, Interval]:
     inputs = {value.name: value for value in program.main.inputs}
     if unknown := [name for name in ranges if name not in inputs]:
-        raise Error(f"input_ranges: there is no input {listing(unknown)}; the inputs are {listing(inputs)}")
+        raise Error(
+            f"input_ranges: there is no input {listing(unknown)}; the inputs are {listing(inputs)}"
+        )
     return {inputs[name]: interval for name, interval in ranges.items()}
 
 
@@ -165,7 +182,9 @@ def _plan(program: Program, stored: dict[Value, str], kept: set[Value]) -> Plan:
         values = [*node.inputs, *node.outputs]
         if node.pinned or signature(node.op).kind == "control" or not stored.keys() & values:
             continue
-        if node.op == "barrier" or (node.op == "cast" and node.output.dtype in (BF16, "float32", "float64")):
+        if node.op == "barrier" or (
+            node.op == "cast" and node.output.dtype in (BF16, "float32", "float64")
+        ):
             plan.dissolved.update(_with_our_preparations(node))
         elif node.op == "cast":
             plan.retyped[node] = Retyping([_computed_as(node.inputs[0], plan)], [node.output.dtype])
@@ -182,7 +201,9 @@ def _with_our_preparations(node: Node) -> Iterable[Node]:
         yield current
         current = current.inputs[-1].producer if node.output.dtype == BF16 else None
         widens = current and current.op == "cast" and current.output.dtype == "float32"
-        current = current if current and current.inserted and (widens or is_nan_guard(current)) else None
+        current = (
+            current if current and current.inserted and (widens or is_nan_guard(current)) else None
+        )
 
 
 def _computed_as(value: Value, plan: Plan) -> str:
@@ -211,9 +232,12 @@ def _warn(program: Program, decisions: dict[Value, Decision], blind_inputs: list
         if node.pinned and decisions.keys() & {*node.inputs, *node.outputs}
     }
     if kernels:
-        message = f"{listing(kernels)} was written for bfloat16, and keeps it, behind casts"
-        warnings.warn(message, stacklevel=1)
-    assumed = [v.name for v, d in decisions.items() if (d.verdict, d.dtype) == ("assumed", "float16")]
+        warn(
+            f"{listing(kernels)} was written for bfloat16, and keeps it, behind casts", UserWarning
+        )
+    assumed = [
+        v.name for v, d in decisions.items() if (d.verdict, d.dtype) == ("assumed", "float16")
+    ]
     notes = []
     if assumed:
         notes.append(
@@ -226,4 +250,4 @@ def _warn(program: Program, decisions: dict[Value, Decision], blind_inputs: list
             "bfloat16: convert what you feed it by value, or pass it in params if it is a weight."
         )
     if notes:
-        warnings.warn(" ".join(notes), RangeWarning if assumed else UserWarning, stacklevel=1)
+        warn(" ".join(notes), RangeWarning if assumed else UserWarning)

@@ -13,6 +13,8 @@ from ..graph.plan import Plan
 def bind_params(program: Program, params: Any) -> Program:
     """`params` is `{name: array}` as in Relay, or `{"main": [array, ...]}` as from Relax's
     `detach_params`. As in TVM, a weight that the function does not take is ignored."""
+    if params is None:
+        return program
     if not isinstance(params, Mapping):
         raise Error(f"params is a dict of arrays by name, not a {type(params).__name__}")
     main, names = program.main, [value.name for value in program.main.inputs]

@@ -81,7 +81,7 @@ class Spec:
             spec = dict(enumerate(_flat(spec)))
         if isinstance(spec, Mapping):
             self._entries = {key: x if x is None else self._entry(x) for key, x in spec.items()}
-        else:
+        elif spec is not None:
             self.for_all = self._entry(spec)
 
     def _entry(self, entry: Any) -> Entry:
@@ -96,7 +96,9 @@ class Spec:
             return dict.fromkeys(range(len(names)), self.for_all)
         known = f"the {self.side}s are {listing(names)}"
         if self._is_list and len(self._entries) != len(names):
-            raise Error(f"a list of {len(self._entries)} dtypes for {len(names)} {self.side}s; {known}")
+            raise Error(
+                f"a list of {len(self._entries)} dtypes for {len(names)} {self.side}s; {known}"
+            )
         found: dict[int, Entry | None] = {}
         for key, entry in self._entries.items():
             position = names.index(key) if key in names else key

@@ -19,7 +19,7 @@ _POLES = {
 _NOT_SCALING = ("exp", "sigmoid", "softmax", "softplus", "subtract", "cos", "acos", "log", *NORMS)
 
 
-def _spread(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
+def spread(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
     """Every value that the steps lead to, with the start that it was reached from."""
     onward: dict[Value, list[Value]] = {}
     for source, target in steps:
@@ -51,7 +51,7 @@ def sensitive(program: Program, bounds: Mapping[Value, Interval]) -> set[Value]:
 
     poles = (node.inputs[_POLES[node.op]] for node in program.walk() if has_pole(node))
     backward = ((b, a) for a, b in program.flows() if may_underflow(a) and scales(b.producer))
-    return set(_spread(filter(may_underflow, poles), backward))
+    return set(spread(filter(may_underflow, poles), backward))
 
 
 def downstream(
@@ -59,7 +59,7 @@ def downstream(
 ) -> dict[Value, Value]:
     """The floats that `sources` reach along the flows that `carries` allows, each with its source."""
     flows = (pair for pair in program.flows() if dtypes.is_float(pair[1].dtype) and carries(*pair))
-    return _spread(sources, flows)
+    return spread(sources, flows)
 
 
 def reachable_overflows(

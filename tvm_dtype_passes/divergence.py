@@ -1,0 +1,109 @@
+"""Finds the tensor at which a compiled model leaves its reference, and the likely cause."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from . import dtypes
+from .comparison import Comparison
+from .graph.casts import copied_operand
+from .graph.graph import Program, Value
+from .interpreter import Interpreter, RunOpaque
+from .ranges.hazards import spread
+
+Judge: TypeAlias = Callable[[Value, np.ndarray, Value, np.ndarray], Comparison]
+
+
+class Divergence(NamedTuple):
+    name: str
+    op: str
+    cause: str  # "overflow", "underflow" or "rounding"
+    remedy: str
+
+    def __str__(self) -> str:
+        return (
+            f"The first tensor to go wrong is {self.name!r} ({self.op}), probably by {self.cause}. "
+            f"{self.remedy}."
+        )
+
+
+def first_divergence(
+    reference: Program,
+    inputs: Sequence[np.ndarray],
+    run_opaque: RunOpaque,
+    compiled: Program,
+    run: Callable[[Program], list[np.ndarray]],
+    judge: Judge,
+    wrong_outputs: Sequence[int],
+) -> Divergence:
+    counterparts = _counterparts(reference, compiled)
+    probes = list(dict.fromkeys(counterparts.values()))
+    probed = compiled.with_main(outputs=probes, output_layout=(None,) * len(probes))
+    probed.output_names = [f"probe_{index}" for index in range(len(probes))]
+    got = dict(zip(probes, run(probed)))
+
+    right: set[Value] = set()
+    lost: dict[Value, str] = {}  # what its dtype does to a tensor, whether or not that matters
+
+    def observe(source: Value, want: np.ndarray) -> None:
+        if (value := counterparts.get(source)) is not None:
+            if judge(value, got[value], source, want).ok:
+                right.add(source)
+            if loss := _loss(want, got[value]):
+                lost[source] = loss
+
+    Interpreter(reference, run_opaque, observe).run(inputs)
+    # A wrong tensor matters only if wrong ones lead from it to a wrong output.
+    backward = ((result, source) for source, result in reference.flows() if source not in right)
+    outputs = [reference.main.outputs[position] for position in wrong_outputs]
+    guilty = spread(outputs, backward).keys() & counterparts.keys() | set(outputs)
+    first = next(value for value in reference.main.values() if value in guilty)
+
+    operands = first.producer.inputs if first.producer else []
+    culprit = next((value for value in (first, *operands) if value in lost), first)
+    cause = lost.get(culprit, "rounding")
+    dtype = counterparts.get(culprit, culprit).dtype
+    op = first.producer.op if first.producer else "input"
+    return Divergence(first.name, op, cause, _remedy(culprit, cause, dtype, reference))
+
+
+def _counterparts(reference: Program, compiled: Program) -> dict[Value, Value]:
+    """For each tensor of the source's `main`, the narrowest copy of it that the model computes."""
+    computed = [v for node in reference.main.nodes if not node.inserted for v in node.outputs]
+    sources = {value.name: value for value in computed if value.dtype in dtypes.ALL}
+    source_of: dict[Value | None, Value] = dict(zip(compiled.main.inputs, reference.main.inputs))
+    for node in compiled.main.nodes:
+        copied = copied_operand(node) if node.inserted else None
+        for value in node.outputs:
+            if (source := sources.get(value.name, source_of.get(copied))) is not None:
+                source_of[value] = source
+    pairs = [(source, value) for value, source in source_of.items() if value is not None]
+    pairs.sort(key=lambda pair: -np.dtype(pair[1].dtype).itemsize)
+    return dict(pairs) | dict(zip(reference.main.outputs, compiled.main.outputs))
+
+
+def _loss(want: np.ndarray, got: np.ndarray) -> str | None:
+    if not dtypes.is_float(got.dtype) or got.shape != want.shape:
+        return None
+    if dtypes.overflows(want, got.dtype.name).any():
+        return "overflow"
+    sizes = np.abs(dtypes.widen(want))
+    tiny = sizes[sizes < dtypes.smallest_normal(got.dtype.name)]
+    error = np.abs(dtypes.widen(dtypes.convert(tiny, got.dtype.name)) - tiny)
+    return "underflow" if (error > tiny * dtypes.epsilon("bfloat16")).any() else None
+
+
+def _remedy(source: Value, cause: str, dtype: str, reference: Program) -> str:
+    if source.dtype == "bfloat16" and dtype == "float16":
+        pattern = f"keep_float32=[{source.name!r}]"
+        if cause == "rounding":
+            return f"Pass {pattern}, with the tensors that it is computed from"
+        return f"Add these feeds to samples, or pass {pattern}"
+    if dtype == "bfloat16":
+        return 'Pass bf16="float16" or bf16="float32", which round less'
+    if source in reference.main.outputs and source.producer and source.producer.op == "cast":
+        return "Ask for a wider dtype with outputs="
+    if dtype in ("float32", "float64") and source.dtype == "bfloat16":
+        return 'Pass bf16="float32", or a larger rtol if this error is acceptable'
+    return f"The source itself has {dtype} here: make it wider there, or pass a larger rtol"

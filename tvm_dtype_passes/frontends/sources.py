@@ -1,0 +1,60 @@
+"""What a model may come as: an ONNX file or proto, a PyTorch export, or a TVM module."""
+
+import os
+from typing import Any
+
+import onnx
+import tvm
+
+from .. import ir
+from ..errors import Error
+from ..graph.graph import Program
+from ..graph.shaping import Shapes
+from ..ir.version import IR
+from ..passes.shapes import fix_shapes
+from . import onnx as onnx_frontend
+
+
+def from_onnx(
+    path_or_proto: str | os.PathLike[str] | onnx.ModelProto, shapes: Shapes | None = None
+) -> tvm.IRModule:
+    """An ONNX model in the installed TVM's IR, with its own dtypes and its input and output names.
+
+    shapes: `{name: shape}`. Without it, symbolic dimensions stay symbolic.
+    """
+    if not isinstance(path_or_proto, str | os.PathLike | onnx.ModelProto):
+        raise Error(
+            f"an ONNX model is a path or a ModelProto, not a {type(path_or_proto).__name__}"
+        )
+    return ir.write(onnx_frontend.read(path_or_proto, shapes))
+
+
+def from_exported_program(program: Any) -> tvm.IRModule:
+    """What `torch.export.export` returns, as a Relax module with its dtypes and its weights."""
+    if IR != "relax":
+        raise Error("torch.export programs need Relax; with Relay, export the model to ONNX")
+    if not _is_exported_program(program):
+        raise Error(f"expected what torch.export.export returns, not a {type(program).__name__}")
+    from . import torch_export
+
+    return torch_export.convert(program)
+
+
+def read(source: Any, shapes: Shapes | None = None) -> Program:
+    if isinstance(source, str | os.PathLike | onnx.ModelProto):
+        return onnx_frontend.read(source, shapes)
+    if _is_exported_program(source):
+        source = from_exported_program(source)
+    if not isinstance(source, tvm.IRModule):
+        raise Error(
+            "a model is an ONNX path or ModelProto, an IRModule or an ExportedProgram, "
+            f"not a {type(source).__name__}"
+        )
+    program = ir.read(source)
+    if "main" not in program.functions:
+        raise Error(f'the module has no {IR.title()} function "main"')
+    return fix_shapes(program, shapes)
+
+
+def _is_exported_program(source: Any) -> bool:
+    return type(source).__name__ == "ExportedProgram"  # torch may not be installed

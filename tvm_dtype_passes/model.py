@@ -1,0 +1,108 @@
+"""A compiled model: run it, check it, export it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import cpu, dtypes, ir
+from .check import Check, check
+from .errors import Error, listing, warn
+from .feeds import Overflow, arrange, check_indices, tables_indexed
+from .graph.graph import Program, Value
+from .ir.version import IR
+from .passes.pipeline import Outcome
+from .passes.symbolic_bf16 import widen_symbolic_bf16
+from .report import report_of
+
+
+class Model:
+    """What `compile` returns. Threads may share it.
+
+    module: the IRModule after the dtype passes and before lowering, with weights as constants.
+    report: what became float16, what stayed wide, and why.
+    """
+
+    def __init__(self, outcome: Outcome, target: Any, ranges: Mapping[str, Any]) -> None:
+        self.report = report_of(outcome)
+        self._reference = outcome.reference
+        final = outcome.final
+        self._inputs = [Value(v.dtype, v.shape, v.name) for v in final.main.inputs]
+        self._outputs = {name: v.dtype for name, v in zip(final.output_names, final.main.outputs)}
+        self._tables = tables_indexed(outcome.reference)
+        # A proof from stated ranges says nothing of a feed outside them.
+        self._may_overflow = any(
+            tensor.after == "float16" and (tensor.verdict != "proved" or ranges)
+            for tensor in self.report.tensors
+        )
+        final = widen_symbolic_bf16(final) if IR == "relay" else final
+        self._library_dtypes = [value.dtype for value in final.main.inputs]
+        self.module = ir.write(final)
+        del outcome, final  # their weights are in the module now
+        self._library = cpu.build(self.module, target)
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The outputs by name, in the model's order. Feeds are converted by value."""
+        outputs = self._run(self._arrange(feeds))
+        if self._may_overflow and (names := [n for n, x in outputs.items() if not _is_finite(x)]):
+            self._may_overflow = False
+            warn(
+                f"The output {listing(names)} holds inf or NaN, and not every float16 tensor was "
+                "proved to fit. model.check(feeds) names the first tensor that goes wrong."
+            )
+        return outputs
+
+    def check(
+        self, feeds: Mapping[str, Any], *, rtol: float | None = None, atol: float | None = None
+    ) -> Check:
+        """Compare the outputs with NumPy's for the source, and find where they first differ.
+
+        A float passes if `|got - want| <= atol + rtol * |want|`. By default `rtol` follows from
+        the dtypes on the way to the output, and `atol` is `rtol` times its typical magnitude.
+        """
+        arrays = self._arrange(feeds)
+        sources = self._reference.main.inputs
+        # An input that is no longer bfloat16 is not rounded to it either.
+        exact = [
+            array if source.dtype == value.dtype else dtypes.widen(array)
+            for array, source, value in zip(arrays, sources, self._inputs)
+        ]
+
+        def run_instead(program: Program) -> list[np.ndarray]:
+            return cpu.build(ir.write(program), self._library.target).run(self._converted(arrays))
+
+        got = list(self._run(arrays).values())
+        return check(self._reference, exact, ir.read(self.module), got, run_instead, rtol, atol)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a library that stock TVM loads. This needs a C++ compiler."""
+        self._library.export(path)
+
+    def __repr__(self) -> str:
+        outputs = ", ".join(f"{name!r} ({dtype})" for name, dtype in self._outputs.items())
+        return f"<Model {', '.join(map(repr, self._inputs))} -> {outputs}>"
+
+    def _arrange(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
+        try:
+            arrays = arrange(self._inputs, feeds)
+        except Overflow as error:
+            if any(t.name == error.name and t.after == "float16" for t in self.report.tensors):
+                hint = "it was bfloat16, and stays wide if samples or input_ranges show such values"
+                raise Error(f"{error}; {hint}") from None
+            raise
+        check_indices(self._inputs, arrays, self._tables)
+        return arrays
+
+    def _converted(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return list(map(dtypes.convert, arrays, self._library_dtypes))
+
+    def _run(self, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        results = self._library.run(self._converted(arrays))
+        return dict(zip(self._outputs, map(dtypes.convert, results, self._outputs.values())))
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    if array.dtype == "float16":  # NumPy is ten times quicker on its bits, and this is on every run
+        return bool((array.view("uint16") & 0x7FFF).max(initial=0) < 0x7C00)
+    return bool(np.isfinite(array).all())

@@ -1,0 +1,109 @@
+"""The passes in their order, from the options that `compile` and `explain` take too."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import tvm
+
+from ..errors import Error, listing
+from ..graph.graph import Program, Value
+from ..graph.shaping import Shapes
+from ..ranges.verdicts import Decision
+from .cast_inputs import asked_of_inputs, cast_inputs
+from .cast_outputs import cast_outputs
+from .fix_dtypes import fix_dtypes
+from .legalize_bf16 import BF16, Legalization, legalize
+from .params import bind_params
+from .shapes import fix_shapes
+from .specs import Spec, dtype_of
+from .tvm_pass import Pass, tvm_pass
+from .widen_ops import widen_ops
+
+
+def pipeline(**options: Any) -> Pass:
+    """FixDtypes, CastInputs, LegalizeBF16, CastOutputs and WidenOps, from `compile`'s options."""
+    steps = Steps.of(**options)
+    passes = {
+        "FixDtypes": lambda program: steps.fix_dtypes(fix_shapes(program, steps.shapes)),
+        "CastInputs": steps.cast_inputs,
+        "LegalizeBF16": lambda program: steps.legalize(program, warn_of_inputs=True)[0],
+        "CastOutputs": steps.cast_outputs,
+        "WidenOps": widen_ops,
+    }
+    return tvm.transform.Sequential([tvm_pass(*item) for item in passes.items()], name="Dtypes")
+
+
+class Outcome(NamedTuple):
+    reference: Program  # the source, after only FixDtypes and the boundary casts
+    final: Program
+    decisions: dict[Value, Decision]
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """The options, checked before any long work, and what each pass does with them."""
+
+    legalization: Legalization | None
+    params: Any
+    inputs: Spec
+    outputs: Spec
+    shapes: Shapes | None
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        bf16: str = "float16",
+        samples: Iterable[Mapping[str, Any]] | None = None,
+        input_ranges: Mapping[str, tuple[float, float]] | None = None,
+        unproven: str = "float16",
+        keep_float32: Iterable[str] = (),
+        keep_io: bool = False,
+        params: Mapping[str, Any] | None = None,
+        inputs: Any = None,
+        outputs: Any = None,
+        shapes: Shapes | None = None,
+        target: Any = None,  # the passes are the same for every target
+        **unknown: Any,
+    ) -> "Steps":
+        if unknown:
+            raise Error(f"there is no option {listing(unknown)}")
+        if bf16 not in ("float16", "float32", "keep"):
+            raise Error(f'bf16 is "float16", "float32" or "keep", not {bf16!r}')
+        legalization = Legalization.of(samples, input_ranges, unproven, keep_float32, keep_io)
+        if bf16 == "float32":
+            legalization = dataclasses.replace(legalization, keep_float32=("*",))
+        specs = Spec(inputs, "input"), Spec(outputs, "output")
+        return cls(None if bf16 == "keep" else legalization, params, *specs, shapes)
+
+    def run(self, program: Program) -> Outcome:
+        prepared = self.cast_inputs(self.fix_dtypes(program))
+        reference = self.cast_outputs(prepared)
+        legal, decisions = self.legalize(prepared)
+        return Outcome(reference, widen_ops(self.cast_outputs(legal)), decisions)
+
+    def fix_dtypes(self, program: Program) -> Program:
+        return fix_dtypes(bind_params(program, self.params))
+
+    def cast_inputs(self, program: Program) -> Program:
+        return cast_inputs(program, self.inputs)
+
+    def legalize(
+        self, program: Program, warn_of_inputs: bool = False
+    ) -> tuple[Program, dict[Value, Decision]]:
+        if not self.legalization:
+            return program, {}
+        # A dtype named in a spec is final.
+        inputs = asked_of_inputs(program, self.inputs)
+        outputs = self.outputs.resolve(program.output_names)
+        return legalize(
+            program,
+            self.legalization,
+            final_inputs=[value for value, entry in inputs.items() if dtype_of(entry) == BF16],
+            final_outputs=[place for place, entry in outputs.items() if dtype_of(entry) == BF16],
+            warn_of_inputs=warn_of_inputs,
+        )
+
+    def cast_outputs(self, program: Program) -> Program:
+        return cast_outputs(program, self.outputs)
