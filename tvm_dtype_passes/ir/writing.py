@@ -1,5 +1,6 @@
 """What writing a program takes in either IR."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -46,6 +47,15 @@ def spellable(program: Program, can_spell: Callable[[Node], bool]) -> Program:
             if node.op not in DEFINITIONS:
                 raise Error(f"{node} on {node.inputs} cannot be written in this version of TVM")
         program = Plan(replaced={node: DEFINITIONS[node.op] for node in lacking}).apply(program)
+
+
+@contextlib.contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    """Turn TVM's refusal to write `node` into an error that names it."""
+    try:
+        yield
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(f"{node} on {node.inputs}: {str(error).strip()}") from error
 
 
 def tensor_of(value: Value) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from ... import dtypes
 from ...errors import Error
 from ...graph.builder import Builder, constant, current
 from ...graph.casts import cast
-from ...graph.graph import Graph, Program, Value, name_values
+from ...graph.graph import Graph, Node, Program, Value, name_values
 from . import schemas
 from .converters import CONVERTERS, context_of
 from .converters.operands import wide
@@ -28,6 +29,7 @@ from .ordering import check_nesting, in_order
 
 # Functions that call each other twice over would otherwise make a small file take for ever.
 _MAX_NODES = 2_000_000
+_MAX_ELEMENTS = 2**48  # far from where a size in bytes would wrap round
 # These turn a constant of float8, int4 and the like into a dtype that TVM has.
 _DECODERS = ("Cast", "DequantizeLinear")
 
@@ -149,6 +151,7 @@ class _Scope:
         convert = self._call_converter if node.op_type in CONVERTERS else self._inline_definition
         start = len(current().nodes)
         results = convert(node, operands, schemas.with_defaults(schema, given))
+        _check_sizes(current().nodes[start:])
         fold(current().nodes[start:])
         return results
 
@@ -203,6 +206,12 @@ class _Scope:
             case AttributeProto.STRINGS:
                 return [text.decode() for text in attribute.strings]
         return helper.get_attribute_value(attribute)
+
+
+def _check_sizes(nodes: Iterable[Node]) -> None:
+    for value in (value for node in nodes for value in node.outputs):
+        if math.prod(dim for dim in value.shape if isinstance(dim, int) and dim) > _MAX_ELEMENTS:
+            raise Error(f"no memory holds a tensor of the shape {value.shape}")
 
 
 def _opset(owner: onnx.ModelProto | onnx.FunctionProto, default: int) -> int:

@@ -6,12 +6,11 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ...errors import Error
 from ...graph import dims
 from ...graph.graph import OBJECT, Graph, Node, Program, Tree, Value, nest
 from .. import version
 from ..reading import declared_dtype, is_retyped, span
-from ..writing import Expr, arguments, parameters, spellable, tensor_of, with_output_names
+from ..writing import Expr, arguments, blaming, parameters, spellable, tensor_of, with_output_names
 from .alignment import aligned
 from .blocks import Blocks, escaping, is_dataflow
 from .reader import fields, plain
@@ -67,10 +66,8 @@ class _Writer:
 
     def _body(self, graph: Graph, layout: Tree) -> Expr:
         for node in graph.nodes:
-            try:
+            with blaming(node):
                 self._node(node)
-            except (RuntimeError, TypeError, ValueError) as error:
-                raise Error(f"{node} on {node.inputs}: {str(error).strip()}") from error
         return self.blocks.finish(nest(layout, map(self._expr, graph.outputs), relax.Tuple))
 
     def _branch(self, region: Graph, layout: Tree) -> Expr:

@@ -60,7 +60,7 @@ def _vector(sizes: Sequence[Any]) -> Expr:
     return relay.concatenate(parts, 0)
 
 
-def _restated(x: Expr, shape: dims.Shape) -> Expr:
+def restated(x: Expr, shape: dims.Shape) -> Expr:
     """An op that takes its shape as a tensor forgets the static sizes, which schedules need."""
     if not any(isinstance(dim, int) and dim for dim in shape):
         return x
@@ -80,13 +80,13 @@ def _reshape(node: Node, x: Expr, shape: Any) -> Expr:
         for axis in (i for i, n in enumerate(after) if n == 1):
             x = relay.expand_dims(x, axis)
         return x
-    return _restated(relay.reshape(x, _vector(shape), allowzero=True), after)
+    return restated(relay.reshape(x, _vector(shape), allowzero=True), after)
 
 
 def _broadcast_to(node: Node, x: Expr, shape: Any) -> Expr:
     if dims.is_static(node.output.shape):
         return relay.broadcast_to(x, shape)
-    return _restated(relay.broadcast_to(x, _vector(shape)), node.output.shape)
+    return restated(relay.broadcast_to(x, _vector(shape)), node.output.shape)
 
 
 def _slice(node: Node, x: Expr, axes: Any, starts: Any, counts: Any, steps: Any) -> Expr:

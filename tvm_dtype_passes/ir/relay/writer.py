@@ -11,10 +11,19 @@ from tvm import relay
 from ...graph import dims
 from ...graph.graph import Graph, Node, Program, Tree, Value, flatten, nest
 from ..reading import declared_dtype, is_retyped, span
-from ..writing import Expr, arguments, parameters, paths, spellable, tensor_of, with_output_names
+from ..writing import (
+    Expr,
+    arguments,
+    blaming,
+    parameters,
+    paths,
+    spellable,
+    tensor_of,
+    with_output_names,
+)
 from .inference import infer_types, tensor_type
 from .reader import DIM_NAMES, fields, plain
-from .spellings import SPELLINGS, can_spell, int64
+from .spellings import SPELLINGS, can_spell, int64, restated
 
 
 def write(program: Program) -> tvm.IRModule:
@@ -55,17 +64,28 @@ class _Writer:
         for name, tree in parameters(graph):
             variables.append(relay.Var(name, _type(tree)))
             self._unpack(variables[-1], tree)
-        body = self._body(graph, graph.output_layout)
+        body = nest(graph.output_layout, self._results(graph), relay.Tuple)
         # Inference needs the result's type to get round a recursion.
         result = _type(nest(graph.output_layout, graph.outputs)) if annotated else None
         return relay.Function(variables, body, result, attrs=getattr(graph.origin, "attrs", None))
 
-    def _body(self, graph: Graph, layout: Tree) -> Expr:
+    def _results(self, graph: Graph) -> list[Expr]:
         self.symbols = self.symbols.new_child()
         for node in graph.nodes:
-            self._node(node)
+            with blaming(node):
+                self._node(node)
         self.symbols = self.symbols.parents
-        return nest(layout, map(self._expr, graph.outputs), relay.Tuple)
+        return list(map(self._expr, graph.outputs))
+
+    def _if(self, node: Node, condition: Expr, layout: Tree) -> Expr:
+        first, second = map(self._results, node.regions)
+        for index, (a, b) in enumerate(zip(*(arm.outputs for arm in node.regions))):
+            if any(m != n and dims.is_static((m, n)) for m, n in zip(a.shape, b.shape)):
+                # Relay unifies a size only with one that it does not know, and cannot fold.
+                sizes = relay.shape_of(first[index], "int64")
+                hidden = relay.reshape(first[index], relay.where(condition, sizes, sizes), True)
+                first[index] = restated(hidden, node.outputs[index].shape)
+        return relay.If(condition, *(nest(layout, arm, relay.Tuple) for arm in (first, second)))
 
     def _expr(self, value: Value) -> Expr:
         if value not in self.exprs:
@@ -78,7 +98,7 @@ class _Writer:
         if node.origin:
             expr, layout = _as_before(node, operands), node.origin.results
         elif node.op == "if":
-            expr = relay.If(operands[0], *(self._body(arm, layout) for arm in node.regions))
+            expr = self._if(node, operands[0], layout)
         elif node.op == "call":
             callee = self.program.functions[node.attrs["function"]]
             inputs = arguments(callee.input_layout, operands, relay.Tuple)

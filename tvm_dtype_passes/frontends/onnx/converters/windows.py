@@ -212,6 +212,10 @@ def _average_pool(x: Value, *, count_include_pad: int = 0, **sliding: Any) -> Va
     window = _pool_window(x, **sliding)
     if window.is_plain:
         return window.slide("avg_pool", x, count_padding=bool(count_include_pad))
+    # ONNX's reference counts the overhang as padding. PyTorch and ONNX Runtime do not, and we
+    # follow them for the pools that PyTorch can export.
+    is_disputed = count_include_pad and set(window.overhang) != {0} and max(window.dilation) > 1
+    require(not is_disputed, "count_include_pad is ambiguous with ceil_mode and dilations")
     dtype = accumulator(x.dtype)
     present = op.full(1, shape=(1, 1, *x.shape[2:]), dtype=dtype)
     present = _pad(present, window.padding, bool(count_include_pad))
