@@ -71,11 +71,14 @@ class _Sample:
                     self.seen.tiny.add(value)
 
         self.exact = self._run(observe=record)
-        wide = self.seen.tiny | self.seen.harmful
-        suspects = [v for v in self.program.values() if v.dtype == "bfloat16" and v not in wide]
-        self.underflowed: dict[Value, None] = {}
-        if self._harms(suspects):
-            self.seen.harmful.update(self._culprits([], list(self.underflowed)))
+        while True:  # a tensor that is spared hands its small elements on to the next
+            wide = self.seen.tiny | self.seen.harmful
+            suspects = [v for v in self.program.values() if v.dtype == "bfloat16" and v not in wide]
+            self.underflowed: dict[Value, None] = {}
+            if not self._harms(suspects) or not self.underflowed:
+                return
+            underflowed = list(self.underflowed)
+            self.seen.harmful.update(self._culprits([], underflowed) or underflowed)
 
     def _run(self, **hooks: Any) -> list[np.ndarray]:
         self.runs += 1

@@ -35,11 +35,15 @@ def spread(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict
     return reached
 
 
-def sensitive(program: Program, bounds: Mapping[Value, Interval]) -> set[Value]:
-    """The values whose underflow could become an overflow, as that of a divisor does."""
+def sensitive(program: Program, bounds: Mapping[Value, Interval], signed: bool = True) -> set[Value]:
+    """The values whose underflow could become an overflow, as that of a divisor does.
+
+    signed: if false, stop at values that may be negative, which leaves a norm's squares and sums.
+    """
 
     def may_underflow(value: Value) -> bool:
-        return dtypes.is_float(value.dtype) and bounds[value].floor < FLOAT16_NORMAL
+        is_small = dtypes.is_float(value.dtype) and bounds[value].floor < FLOAT16_NORMAL
+        return is_small and (signed or bounds[value].low >= 0)
 
     def has_pole(node: Node) -> bool:
         return node.op in _POLES and (node.op != "power" or bounds[node.inputs[1]].low < 0)

@@ -73,6 +73,8 @@ class _Judge:
             ]
             for value, source in hazards.downstream(program, sources, carries).items()
         }
+        for value in hazards.sensitive(program, self.bounds, signed=False):
+            self.guarded.setdefault(value, "its underflow could overflow a later op")
         for value in hazards.reachable_overflows(program, self.bounds, input_ranges):
             self.guarded.setdefault(value, "the inputs' ranges let it pass float16's limit")
 
