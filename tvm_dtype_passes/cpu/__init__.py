@@ -36,11 +36,14 @@ def cpu_pipeline(target: Any = None) -> Any:
 
 
 @contextmanager
-def cpu_schedules(target: Any = None) -> Iterator[None]:
-    """Make `relay.build` and `relay.vm.compile` use the tuned kernels, inside this block only."""
+def cpu_schedules(target: Any = None) -> Iterator[Any]:
+    """Yields the pass that puts the tuned kernels into a Relay module.
+
+    Build its result inside the block, with `relay.build` or `relay.vm.compile`.
+    """
     if IR != "relay":
         raise Error("cpu_schedules is for Relay; with Relax, pass relax_pipeline=cpu_pipeline()")
     from . import relay_build
 
-    with relay_build.schedules(parse_target(target)):
-        yield
+    with relay_build.schedules(parse_target(target)) as use_kernels:
+        yield use_kernels

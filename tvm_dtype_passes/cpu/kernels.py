@@ -1,60 +1,80 @@
 """Puts our kernels into a module of either IR, in the place of the ops that they compute."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
+import tvm
 
 from .. import ir
 from ..errors import Error
 from ..graph import dims
-from ..graph.builder import append, constant, op
+from ..graph.builder import append, constant, current, op
 from ..graph.dims import Shape
-from ..graph.graph import Node, Program, Value, name_values
+from ..graph.graph import Node, Program, Tree, Value, name_values
 from ..ir import version
 from ..ir.reading import Origin
-from .codegen import prim_func
+from .codegen import compile_kernels, size_vectors
 from .fusion.expansion import expand, relate_sizes
 from .fusion.kernel import Kernel
 from .fusion.planner import fuse
 from .target import vector_unit
 
-# Given the program, a name, the PrimFunc, its operands and its result; says how to call it.
-Bind = Callable[[Program, str, Any, list[Value], Value], tuple[list[Value], Any, Any]]
-
 SMALLEST = 2048  # elements; a module with no tensor as large runs no faster for our kernels
+_NUMBERS = itertools.count()  # a module may get kernels more than once
 
 
-def use_kernels(module: Any, target: Any, bind: Bind, taken: set[str]) -> Any:
-    """`taken` holds the names that a kernel must not get, and gains those that kernels do."""
-    try:
-        program = ir.read(module)
-    except Error:  # closures, algebraic types and the like are for TVM's own lowering
-        return module
-    sizes = (dims.size(value.shape) for value in program.values())
-    if all(isinstance(size, int) and size < SMALLEST for size in sizes):
-        return module
+class Calls(Protocol):
+    """How an IR calls functions that were compiled apart from it."""
+
+    def spell(self, program: Program, name: str, inputs: list[Value], result: Value) -> tuple[Any, Tree]:
+        """A call without its arguments, and their layout."""
+
+    def link(self, module: Any, library: Any, names: list[str]) -> Any:
+        """The module, such that building it brings in the library that has these functions."""
+
+
+def kernel_pass(target: Any, calls: Calls) -> Any:
+    def transform(module: Any, _context: Any) -> Any:
+        if not __import__("os").environ.get("DP_KERNELS"):
+            return module
+        try:
+            program = ir.read(module)
+        except Error:  # closures, algebraic types and the like are for TVM's own lowering
+            return module
+        sizes = (dims.size(value.shape) for value in program.values())
+        if all(isinstance(size, int) and size < SMALLEST for size in sizes):
+            return module
+        return _with_kernels(module, program, target, calls)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="UseKernels")
+
+
+def _with_kernels(module: Any, program: Program, target: Any, calls: Calls) -> Any:
+    cpu = vector_unit(target)
+    names: dict[Kernel, str] = {}
     relate_sizes(program)
     program = expand(program)
-    cpu = vector_unit(target)
-    functions: dict[Kernel, tuple[str, Any]] = {}
+    vector = functools.cache(lambda _block, sizes: _size_vector(sizes))
 
     def call(kernel: Kernel, inputs: Sequence[Value], result: Value) -> None:
-        if kernel not in functions:
-            names = (f"dtype_passes_{kernel.kind}_{n}" for n in range(len(taken), 2 * len(taken) + 1))
-            name = next(name for name in names if name not in taken)
-            taken.add(name)
-            functions[kernel] = name, prim_func(kernel, cpu)
-        inputs = [*inputs, size_vector(kernel.symbols)] if kernel.symbols else list(inputs)
-        inputs, expr, arguments = bind(program, *functions[kernel], inputs, result)
+        if kernel not in names:
+            names[kernel] = f"dtype_passes_{kernel.kind}{next(_NUMBERS)}"
+        inputs = [*inputs, *(vector(current(), sizes) for sizes in size_vectors(kernel))]
+        expr, arguments = calls.spell(program, names[kernel], inputs, result)
         origin = Origin(expr, arguments, None, [value.dtype for value in (*inputs, result)])
         append(Node("kernel", inputs, [result], origin=origin))
 
-    return ir.write(name_values(fuse(program, cpu, call, _keep)))
+    fused = fuse(program, cpu, call, _keep)
+    if not names:
+        return module
+    library = compile_kernels(names, cpu, target)
+    return calls.link(ir.write(name_values(fused)), library, list(names.values()))
 
 
-def size_vector(sizes: Shape) -> Value:
-    """The sizes as an int64 vector, computed once in each block."""
+def _size_vector(sizes: Shape) -> Value:
     parts = [
         constant([size], "int64")
         if isinstance(size, int)

@@ -5,11 +5,13 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from .kernels import kernel_pass
 from .library import Library
+from .relax_calls import RelaxCalls
 
 
 def pipeline(target: Any) -> Any:
-    return relax.get_pipeline("default_build")
+    return tvm.transform.Sequential([kernel_pass(target, RelaxCalls()), relax.get_pipeline("default_build")])
 
 
 def build(module: Any, target: Any) -> Library:

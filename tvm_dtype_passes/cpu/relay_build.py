@@ -11,7 +11,9 @@ from tvm.contrib.graph_executor import GraphModule
 from tvm.runtime.vm import VirtualMachine
 
 from . import relay_shapes
+from .kernels import kernel_pass
 from .library import Entry, Library
+from .relay_calls import RelayCalls
 
 # The first two merge constants, which changes where 16-bit arithmetic rounds and overflows.
 _DISABLED_PASSES = ["SimplifyExpr", "FoldScaleAxis"]
@@ -21,17 +23,17 @@ _OP_REGISTRY = threading.RLock()
 
 def build(module: Any, target: Any) -> Library:
     module = relay.transform.InferType()(module)
-    with schedules(target):
+    with schedules(target) as use_kernels:
         if _needs_vm(module["main"]):
-            executable = relay.vm.compile(module, target)
+            executable = relay.vm.compile(use_kernels(module), target)
             return Library(executable.mod, target, lambda: _vm_entry(executable))
-        factory = relay.build(module, target)
+        factory = relay.build(use_kernels(module), target)
     names = [parameter.name_hint for parameter in module["main"].params]
     return Library(factory, target, lambda: _graph_entry(factory, names))
 
 
 @contextmanager
-def schedules(target: Any) -> Iterator[None]:
+def schedules(target: Any) -> Iterator[Any]:
     with _OP_REGISTRY, ExitStack() as stack:
         for op, key, value in relay_shapes.missing_attributes():
             stack.enter_context(_op_attribute(op, key, value))
@@ -41,7 +43,9 @@ def schedules(target: Any) -> Iterator[None]:
         stack.enter_context(
             tvm.transform.PassContext(opt_level=2, disabled_pass=_DISABLED_PASSES, config=config)
         )
-        yield
+        calls = RelayCalls()
+        stack.enter_context(calls.registered())
+        yield kernel_pass(target, calls)
 
 
 @contextmanager

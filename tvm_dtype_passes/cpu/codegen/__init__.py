@@ -1,23 +1,51 @@
-"""From a kernel's terms to explicit vector loops in TIR."""
+"""From a kernel's terms to explicit vector loops in TIR, and on to machine code."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import tvm
+
+from ...graph import dims
+from ...graph.dims import Shape
+from ...ir.version import IR
 from ..fusion.kernel import Kernel
 from ..fusion.terms import Product, walk
 from ..fusion.tiles import Cpu
-from .code import Code, load
+from .code import Code, load, tir
 from .points import Emitter
 from .rows import write_rows
 from .tiles import write_product
 
 
-def prim_func(kernel: Kernel, cpu: Cpu) -> Any:
-    """The kernel as a function of its sources, its symbols if it has any, and its result."""
+def compile_kernels(names: Mapping[Kernel, str], cpu: Cpu, target: Any) -> Any:
+    """A runtime module with a function for each kernel.
+
+    The loops need none of TVM's optimizations, and its simplifier would take floats for reals.
+    """
+    target = tvm.target.Target(target, target)
+    functions = {
+        name: _prim_func(kernel, cpu).with_attr({"global_symbol": name, "target": target})
+        for kernel, name in names.items()
+    }
+    module = tvm.IRModule(functions)
+    for name in "MakePackedAPI", "LowerTVMBuiltin", "LowerIntrin":
+        module = getattr(tir.transform, name)()(module)
+    return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def size_vectors(kernel: Kernel) -> list[Shape]:
+    """The sizes that a kernel takes as int64 vectors. Relay's VM needs to be told the result's."""
+    _, shape = kernel.arrays[-1]
+    told = shape if IR == "relay" and not dims.is_static(shape) else ()
+    return [sizes for sizes in (kernel.symbols, told) if sizes]
+
+
+def _prim_func(kernel: Kernel, cpu: Cpu) -> Any:
+    """The kernel as a function of its sources, its size vectors, and its result."""
     code = Code()
     sources = [code.parameter(*array) for array in kernel.arrays[:-1]]
-    if kernel.symbols:
-        sizes = code.parameter("int64", (len(kernel.symbols),))
-        code.symbols |= {s: code.let(load(sizes, n), s.name) for n, s in enumerate(kernel.symbols)}
+    vectors = [code.parameter("int64", (len(sizes),)) for sizes in size_vectors(kernel)]
+    code.symbols |= {s: code.let(load(vectors[0], n), s.name) for n, s in enumerate(kernel.symbols)}
     result = code.parameter(*kernel.arrays[-1])
     emitter = Emitter(code, cpu, dict(zip(kernel.buffer.sources(), sources)), result)
     for piece in kernel.buffer.pieces:

@@ -20,6 +20,7 @@ else:
 Expr: TypeAlias = Any
 Stmt: TypeAlias = Any
 
+_MOST_ON_STACK = 4096  # elements
 _DIM_OPS = {
     "add": tir.Add,
     "multiply": tir.Mul,
@@ -60,10 +61,8 @@ def reinterpret(expr: Expr, dtype: str) -> Expr:
 
 
 def literal(number: float, dtype: str, lanes: int = 1) -> Expr:
-    """A float goes by its bits, or TVM would make x * 0 into 0, and x / 3 into x * 0.333."""
     if dtypes.is_float(dtype):
-        bits = tir.const(int(np.float32(number).view("uint32")), "uint32")
-        return splat(reinterpret(bits, "float32"), lanes)
+        return splat(tir.FloatImm("float32", float(np.float32(number))), lanes)
     return splat(tir.const(number, dtype), lanes)
 
 
@@ -113,21 +112,29 @@ class Code:
         return flat
 
     def allocate(self, dtype: str, count: int | Expr, name: str) -> Any:
+        """A small array of a fixed size lies on the stack, and any other in TVM's workspace."""
         array = tir.decl_buffer([integer(count)], dtype, name)
+        small = isinstance(count, int) and count <= _MOST_ON_STACK
+        notes = {"disable_lower_builtin": tir.IntImm("bool", 1)} if small else {}
         if IR == "relay":
-            always = tir.const(True)
-            self._add(lambda rest: tir.Allocate(array.data, dtype, array.shape, always, rest))
-            self._add(lambda rest: tir.DeclBuffer(array, rest))
+            fields = array.data, dtype, array.shape, tir.const(True)
+            self._add(lambda rest: tir.Allocate(*fields, rest, notes))
         else:
-            self._add(tir.AllocBuffer(array))
+            self._add(tir.AllocBuffer(array, annotations=notes))
         return array
 
     def let(self, expr: Expr, name: str = "v") -> Expr:
-        """Name a value. TVM's simplifier, which takes floats for reals, does not look behind it."""
-        variable = tir.Var(name, type_of(expr))
-        bind = functools.partial(tir.LetStmt, variable, expr)
-        self._add(bind if IR == "relay" else bind())
-        return variable
+        """Compute a value here, once. A product that has a name is not fused with an addition.
+
+        It goes through a cell, which LLVM makes a register. Over variables TVM's analyzer is slow,
+        and 0.19 writes debug information for them that a recent LLVM rejects.
+        """
+        dtype = type_of(expr).partition("x")[0]
+        if dtype == "bool":
+            return expr
+        cell = self.allocate(dtype, lanes_of(expr), name)
+        self.store(cell, 0, expr)
+        return load(cell, 0, lanes_of(expr))
 
     def store(self, array: Any, start: Expr, value: Expr, step: int | Expr = 1) -> None:
         value = convert(value, str(array.dtype))
@@ -136,7 +143,7 @@ class Code:
     def prefetch(self, array: Any, position: Expr) -> None:
         name = "tir.prefetch" if IR == "relay" else "tirx.prefetch"
         address = tir.address_of(load(array, position))
-        self._add(tir.Evaluate(tir.call_intrin("int32", name, address, 0, 2, 1)))  # read, to L2
+        self._add(tir.Evaluate(tir.call_intrin("void", name, address, 0, 2, 1)))  # read, to L2
 
     @contextlib.contextmanager
     def loop(self, start: int | Expr, stop: int | Expr, kind: str = "SERIAL") -> Iterator[Expr]:
@@ -157,15 +164,9 @@ class Code:
             return
         threads = convert(self.let(tir.call_packed("runtime.NumThreads"), "threads"), "int64")
         with self.loop(0, threads, "PARALLEL") as thread:
-            start, stop = (self.opaque(tir.truncdiv(tasks * (thread + n), threads)) for n in (0, 1))
+            start, stop = (self.let(tir.truncdiv(tasks * (thread + n), threads)) for n in (0, 1))
             with self.when(start < stop):
                 yield start, stop
-
-    def opaque(self, index: Expr) -> Expr:
-        """Compute an index once: the simplifier would copy it into each use, and slowly."""
-        cell = self.allocate("int64", 1, "cell")
-        self.store(cell, 0, index)
-        return self.let(load(cell, 0), "index")
 
     def function(self) -> Any:
         body = _sequence(self._blocks.pop())

@@ -68,8 +68,8 @@ class Emitter:
         """The coordinates of the point that has this number."""
         coordinates = {}
         for axis, size in axes[:0:-1]:
-            coordinates[axis] = self.code.opaque(tir.truncmod(number, self.code.size(size)))
-            number = self.code.opaque(tir.truncdiv(number, self.code.size(size)))
+            coordinates[axis] = self.code.let(tir.truncmod(number, self.code.size(size)))
+            number = self.code.let(tir.truncdiv(number, self.code.size(size)))
         return coordinates | {axis: number for axis, _ in axes[:1]}
 
     def position(self, index: Index, point: Point) -> Expr:

@@ -55,20 +55,20 @@ class _Loops:
             tall = -(-wanted * 3 // 2 // height)
             block = code.allocate(self.product.dtype, self.pitch * (tall * height), "block")
             # Blocks differ by a tile at most, and have up to one and a half times the rows wanted.
-            blocks = code.opaque(_ceil_divide(tiles, tall))
+            blocks = code.let(_ceil_divide(tiles, tall))
             first, last = (tir.truncdiv(task, tiles * panels) for task in (start, stop - 1))
-            with code.loop(code.opaque(first), code.opaque(last) + 1) as item, code.loop(0, blocks) as number:
-                top, bottom = (code.opaque(tir.truncdiv(tiles * (number + n), blocks)) for n in (0, 1))
+            with code.loop(code.let(first), code.let(last) + 1) as item, code.loop(0, blocks) as number:
+                top, bottom = (code.let(tir.truncdiv(tiles * (number + n), blocks)) for n in (0, 1))
                 before = (item * tiles + top) * panels
-                begin = code.opaque(tir.max(start - before, 0))
-                end = code.opaque(tir.min(stop - before, (bottom - top) * panels))
+                begin = code.let(tir.max(start - before, 0))
+                end = code.let(tir.min(stop - before, (bottom - top) * panels))
                 with code.when(begin < end):
                     point = Point(self.emitter.unravel(item, self.batch))
-                    count = code.opaque(tir.min(bottom * height, rows) - top * height)
+                    count = code.let(tir.min(bottom * height, rows) - top * height)
                     self._widen(block, point, top * height, count)
                     with code.loop(begin, end) as task:
-                        panel = code.opaque(tir.truncdiv(task, bottom - top))
-                        tile = code.opaque(task - panel * (bottom - top))
+                        panel = code.let(tir.truncdiv(task, bottom - top))
+                        tile = code.let(task - panel * (bottom - top))
                         self._tile(block, point, panel, top, tile, count)
 
     def _widen(self, block: Any, point: Point, first: Expr, count: Expr) -> None:
@@ -83,7 +83,7 @@ class _Loops:
     def _tile(self, block: Any, point: Point, panel: Expr, top: Expr, tile: Expr, count: Expr) -> None:
         code, height = self.code, self.height
         sums = code.allocate(self.product.dtype, height * self.width, "sums")
-        rows = code.opaque(tir.min(count - tile * height, height))
+        rows = code.let(tir.min(count - tile * height, height))
         # Each height of tile has code of its own. One that is too tall repeats the last row.
         total = volume(self.rows)
         if isinstance(total, int):
@@ -94,7 +94,7 @@ class _Loops:
             with code.when(tir.And(integer(shorter) < rows, rows <= taller)):
                 exact = isinstance(total, int)
                 starts = [
-                    code.opaque((tile * height + (row if exact else tir.min(rows - 1, row))) * self.pitch)
+                    code.let((tile * height + (row if exact else tir.min(rows - 1, row))) * self.pitch)
                     for row in range(taller)
                 ]
                 self._multiply(block, starts, point.at({self.product.column: panel}), tile, sums)
@@ -104,7 +104,7 @@ class _Loops:
         code, dtype, lanes = self.code, self.product.dtype, self.emitter.cpu.lanes
         panels = self.product.operands[1]
         assert isinstance(panels, Load)
-        array, origin = self.emitter.arrays[panels.source], code.opaque(self.emitter.position(panels.index, point))
+        array, origin = self.emitter.arrays[panels.source], code.let(self.emitter.position(panels.index, point))
         columns = range(0, self.width, lanes)
         registers = [[code.allocate(dtype, lanes, "sum") for _ in columns] for _ in starts]
         for register in itertools.chain(*registers):
@@ -114,7 +114,7 @@ class _Loops:
         tiles = min(-(-terms.estimate(volume(self.rows)) // self.height), _BLOCK_ROWS[0] // self.height)
         line = _LINE // np.dtype(panels.dtype).itemsize
         share = -(-self.width // max(tiles, 1))
-        ahead = code.opaque(origin + self.depth * (self.width + tir.min(tile, tiles - 1) * share))
+        ahead = code.let(origin + self.depth * (self.width + tir.min(tile, tiles - 1) * share))
         with code.loop(0, self.depth) as step:
             for offset in range(0, share, line):
                 code.prefetch(array, ahead + step * share + offset)

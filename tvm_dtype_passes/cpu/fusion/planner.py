@@ -111,7 +111,7 @@ class _Planner:
         return found
 
     def _store(self, value: Value, row_major: bool = False) -> None:
-        while earlier := self._stored_first(value):
+        while (earlier := self._stored_first(value)) is not None:
             self._store(earlier)
         found = self._settle(value)
         axes = tuple(enumerate(found.space))
@@ -154,13 +154,14 @@ class _Planner:
     def _emit(self, buffer: Value | Buffer, result: Value | None) -> None:
         assert isinstance(buffer, Buffer)
         inputs = [self._array(source) for source in buffer.sources()]
-        kernel = Kernel(buffer, inputs, result.shape if result else buffer.shape)
+        kernel = Kernel(buffer, inputs, buffer.shape if result is None else result.shape)
         key = (kernel, *inputs)
         if _is_rearranged_constant(buffer, inputs):
             if key not in self.results:
                 self.results[key] = self.keep(_rearrange(buffer, inputs))
         elif result is not None or key not in self.results:
-            self.results[key] = result or Value(buffer.dtype, buffer.shape, kernel.kind)
+            fresh = Value(buffer.dtype, buffer.shape, kernel.kind)
+            self.results[key] = fresh if result is None else result
             self.call(kernel, inputs, self.results[key])
         self.arrays[buffer] = self.results[key]
 
