@@ -1,0 +1,88 @@
+# Each target makes the virtual environments that it needs, under .venv/.
+PYTHON ?= python3
+MODELS ?= build/models
+
+RELAX := .venv/relax/bin
+RELAY := .venv/relay/bin
+RELAX_026 := .venv/relax-0.26/bin
+PYTEST := -m pytest -q -n auto --maxprocesses 4
+
+.PHONY: demo test test-relax test-relay test-0.26 test-models test-minilm test-wheel
+.PHONY: lint tutorials operators bench
+
+demo: .venv/relax/ready
+	$(RELAX)/tvm-dtype-passes demo
+
+test: test-relax test-relay
+
+test-relax: .venv/relax/test
+	$(RELAX)/python $(PYTEST)
+
+test-relay: .venv/relay/test
+	$(RELAY)/python $(PYTEST)
+
+test-0.26: .venv/relax-0.26/test
+	$(RELAX_026)/python $(PYTEST) $(addprefix tests/test_,$(addsuffix .py,\
+		passes fix_dtypes legalize_bf16 boundary check relax_modules))
+
+test-models: .venv/relax/torch .venv/relay/models $(MODELS)/minilm/done $(MODELS)/t5/done
+	MODELS=$(MODELS) $(RELAX)/python -m pytest -q tests/models
+	MODELS=$(MODELS) $(RELAY)/python -m pytest -q tests/models
+
+test-minilm: .venv/relax/torch $(MODELS)/minilm/done
+	MODELS=$(MODELS) $(RELAX)/python -m pytest -q tests/models/test_torch_export.py \
+		tests/models/test_real_models.py -k "not t5"
+
+test-wheel: .venv/relax/ready
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; rm -rf build/lib; \
+	$(RELAX)/pip -q wheel --no-deps -w "$$scratch" .; cd "$$scratch"; \
+	$(PYTHON) -m venv env; env/bin/pip -q install ./*.whl; env/bin/tvm-dtype-passes demo
+
+lint: .venv/relax/lint
+	$(RELAX)/ruff check .
+	$(RELAX)/ruff format --check .
+	$(RELAX)/mypy
+
+# Runs each notebook, and saves it with its outputs. A name that ends in "relay" runs on Relay.
+tutorials: .venv/relax/torch .venv/relax/tutorials .venv/relay/tutorials
+	set -e; for notebook in tutorials/*.ipynb; do \
+		case $$notebook in *relay.ipynb) bin=$(RELAY);; *) bin=$(RELAX);; esac; \
+		PATH="$(CURDIR)/$$bin:$$PATH" jupyter-execute --inplace --timeout 900 $$notebook; \
+	done
+
+operators: .venv/relax/test .venv/relay/test
+	$(RELAX)/python tests/operators_page.py
+	$(RELAY)/python tests/operators_page.py
+
+BENCHMARKED := minilm t5 resnet50 distilgpt2 smollm2 smollm2-token
+
+bench: .venv/relax/torch .venv/relay/test $(BENCHMARKED:%=$(MODELS)/%/done)
+	$(RELAX)/pip -q install -r benchmarks/requirements.txt
+	$(RELAX)/python benchmarks/run.py $(MODELS) --relay-python $(RELAY)/python
+
+$(MODELS)/%/done: | .venv/relax/torch
+	$(RELAX)/python tests/models/export.py $(MODELS) $*
+	touch $@
+
+.venv/relax/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(RELAX)/pip -q install -e .
+	touch $@
+
+.venv/relax-0.26/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(RELAX_026)/pip -q install -e . "apache-tvm<0.27"
+	touch $@
+
+# Relay's TVM takes the place of apache-tvm, as a build of one's own would.
+.venv/relay/ready: pyproject.toml requirements/relay.txt
+	$(PYTHON) -m venv $(@D)
+	$(RELAY)/pip -q install -r requirements/relay.txt
+	$(RELAY)/pip -q install --no-deps -e .
+	touch $@
+
+# .venv/ENVIRONMENT/GROUP says that requirements/GROUP.txt is installed there.
+.SECONDEXPANSION:
+.venv/%: $$(@D)/ready requirements/$$(@F).txt
+	$(@D)/bin/pip -q install -r $(lastword $^)
+	touch $@
