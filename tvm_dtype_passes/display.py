@@ -12,6 +12,8 @@ import rich.console
 import rich.table
 import rich.text
 
+from .errors import printable
+
 
 class Table(NamedTuple):
     header: Sequence[str]
@@ -41,11 +43,6 @@ class Displayed:
         return "\n".join(map(as_html, self._blocks()))
 
 
-def printable(text: str) -> str:
-    """With escapes for control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def _strict(item: Any) -> Any:
     if hasattr(item, "_asdict"):
         item = item._asdict()
@@ -63,17 +60,16 @@ def _as_text(block: Block) -> str:
     for row in block.rows:
         table.add_row(*(rich.text.Text(printable(cell)) for cell in row))
     text = io.StringIO()
-    rich.console.Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(
-        table
-    )
+    console = rich.console.Console(file=text, width=10_000, color_system=None, force_jupyter=False)
+    console.print(table)
     return "\n".join(["", *map(str.rstrip, text.getvalue().splitlines()), ""])
 
 
 def as_html(block: Block) -> str:
     def element(tag: str, text: str) -> str:
         # The class keeps a notebook from typesetting what stands between two dollar signs.
-        escaped = html.escape(printable(text))
-        return f'<{tag} class="tex2jax_ignore mathjax_ignore" style="text-align:left">{escaped}</{tag}>'
+        plain = 'class="tex2jax_ignore mathjax_ignore" style="text-align:left"'
+        return f"<{tag} {plain}>{html.escape(printable(text))}</{tag}>"
 
     if isinstance(block, str):
         return element("p", block)

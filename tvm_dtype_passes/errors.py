@@ -1,4 +1,4 @@
-"""The package's one exception and its one warning."""
+"""The package's one exception, its one warning, and how messages quote a model."""
 
 import itertools
 import sys
@@ -20,6 +20,11 @@ def listing(names: Iterable[str], most: int = 20) -> str:
     quoted = list(map(repr, names))
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest or "none"
+
+
+def printable(text: str) -> str:
+    """With escapes for control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def warn(message: str, category: type[Warning] = RangeWarning) -> None:

@@ -65,13 +65,9 @@ class Report(Displayed):
 
 def report_of(outcome: Outcome) -> Report:
     def op_of(value: Value) -> str:
-        return (
-            value.producer.op
-            if value.producer
-            else "input"
-            if value.constant is None
-            else "constant"
-        )
+        if value.producer:
+            return value.producer.op
+        return "input" if value.constant is None else "constant"
 
     tensors = tuple(
         Tensor(value.name, op_of(value), value.dtype, d.dtype, d.range, d.verdict, d.reason)

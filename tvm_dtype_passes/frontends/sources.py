@@ -41,6 +41,8 @@ def from_exported_program(program: Any) -> tvm.IRModule:
 
 
 def read(source: Any, shapes: Shapes | None = None) -> Program:
+    if isinstance(source, Program):  # the command line has read it, for its inputs' names
+        return fix_shapes(source, shapes)
     if isinstance(source, str | os.PathLike | onnx.ModelProto):
         return onnx_frontend.read(source, shapes)
     if _is_exported_program(source):

@@ -78,10 +78,14 @@ class Steps:
         return cls(None if bf16 == "keep" else legalization, params, *specs, shapes)
 
     def run(self, program: Program) -> Outcome:
-        prepared = self.cast_inputs(self.fix_dtypes(program))
+        prepared = self.prepare(program)
         reference = self.cast_outputs(prepared)
         legal, decisions = self.legalize(prepared)
         return Outcome(reference, widen_ops(self.cast_outputs(legal)), decisions)
+
+    def prepare(self, program: Program) -> Program:
+        """The program whose inputs samples, ranges and feeds describe."""
+        return self.cast_inputs(self.fix_dtypes(program))
 
     def fix_dtypes(self, program: Program) -> Program:
         return fix_dtypes(bind_params(program, self.params))

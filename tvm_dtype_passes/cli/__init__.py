@@ -1,0 +1,24 @@
+"""The command `tvm-dtype-passes`."""
+
+import warnings
+from collections.abc import Sequence
+
+from ..errors import Error
+from .arguments import parser
+from .messages import say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 for success, 1 for a failed check, and 2 for bad input."""
+    arguments = parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            from . import commands  # this imports TVM, which `--help` should not wait for
+
+            return getattr(commands, arguments.command)(arguments)
+    except (Error, OSError) as error:
+        say(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130

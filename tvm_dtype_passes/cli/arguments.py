@@ -1,0 +1,107 @@
+"""The command's flags and their help. This imports neither TVM nor NumPy."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_EXAMPLES = {
+    "demo": ["demo"],
+    "compile": [
+        "compile t5.onnx -o t5.so --samples a.npz b.npz --outputs float32",
+        "compile net.onnx -o net.so --inputs image=uint8 --shapes image=1,3,224,224",
+    ],
+    "check": [
+        "check t5.onnx --samples a.npz b.npz --feeds c.npz",
+        "check net.onnx --feeds test_data_set_0 --json",
+    ],
+    "explain": [
+        "explain t5.onnx --samples a.npz b.npz --html t5.html",
+        "explain net.onnx --input-ranges image=-3,3 --unproven float32",
+    ],
+}
+_FEEDS = ".npz, .npy or NAME=FILE.npy files, or ONNX test_data_set folders"
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        "tvm-dtype-passes",
+        description="Compile an ONNX model with TVM, and get its dtypes right.",
+        **_with_examples([lines[0] for lines in _EXAMPLES.values()]),
+    )
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        described = {"help": purpose, "description": f"{purpose[0].upper()}{purpose[1:]}."}
+        return commands.add_parser(name, **described | _with_examples(_EXAMPLES[name]))
+
+    command("demo", "legalize a small bfloat16 model that a plain rename to float16 breaks")
+
+    compile = command("compile", "write a library that stock TVM loads, and print the report")
+    compile.add_argument(
+        "-o", "--output", metavar="LIB", type=Path, required=True, help="the library to write"
+    )
+
+    check = command("check", "compile, run, and compare with NumPy")
+    _several(check, "--feeds", "FILE", f"what to run on: {_FEEDS} (default: seeded random feeds)")
+    check.add_argument("--rtol", type=float, help="relative tolerance (default: from the dtypes)")
+    check.add_argument("--atol", type=float, help="absolute tolerance (default: from the dtypes)")
+
+    explain = command("explain", "say what would become float16 and why, without compiling")
+    explain.add_argument("--html", metavar="PAGE", type=Path, help="also write one web page")
+
+    for takes_a_model in compile, check, explain:
+        takes_a_model.add_argument("model", metavar="MODEL", type=Path, help="an ONNX file")
+        takes_a_model.add_argument("--json", action="store_true", help="print the result as JSON")
+        _add_compile_options(takes_a_model.add_argument_group("options of the passes"))
+    return top
+
+
+def _add_compile_options(group: Any) -> None:
+    group.add_argument(
+        "--bf16",
+        choices=["float16", "float32", "keep"],
+        default="float16",
+        help="what bfloat16 becomes (default: float16, where it fits)",
+    )
+    _several(group, "--samples", "FILE", f"feeds on which to observe ranges: {_FEEDS}")
+    _several(group, "--input-ranges", "NAME=LOW,HIGH", "bounds for proofs", _named(float))
+    group.add_argument(
+        "--unproven",
+        metavar="DTYPE",
+        default="float16",
+        help="of a tensor without a proof: float16 (the default), or float32 to be safe",
+    )
+    _several(group, "--keep-float32", "PATTERN", "names of tensors and ops that get float32")
+    group.add_argument("--keep-io", action="store_true", help="leave inputs and outputs bfloat16")
+    group.add_argument("--params", metavar="NPZ", type=Path, help="inputs to bind as constants")
+    for side in "inputs", "outputs":
+        _several(group, f"--{side}", "[NAME=]DTYPE", f"for all {side}, by position, or by name")
+    _several(group, "--shapes", "NAME=D1,D2", "fix symbolic dimensions", _named(int))
+    group.add_argument("--target", help="an LLVM target, as JSON or a tag (default: this CPU)")
+
+
+def _several(to: Any, flag: str, metavar: str, help: str, type: Callable[..., Any] = str) -> None:
+    to.add_argument(flag, metavar=metavar, help=help, type=type, nargs="+", action="extend")
+
+
+def _named(number: type) -> Callable[[str], tuple[str, tuple[float, ...]]]:
+    def parse(text: str) -> tuple[str, tuple[float, ...]]:
+        name, _, numbers = text.rpartition("=")
+        try:
+            if name:
+                return name, tuple(map(number, numbers.strip("()[]").split(",")))
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name, '=', and numbers with commas")
+
+    return parse
+
+
+def _with_examples(lines: list[str]) -> dict[str, Any]:
+    examples = "".join(f"  tvm-dtype-passes {line}\n" for line in lines)
+    return {
+        "epilog": f"examples:\n{examples}\nexit status: 0 success, 1 a failed check, 2 bad input",
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,
+    }

@@ -1,0 +1,116 @@
+"""What each command does. Each returns the exit status."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from .. import compiler
+from ..display import Displayed
+from ..errors import Error
+from ..files import replacing
+from ..frontends import sources
+from ..graph.graph import Program
+from ..model import Model
+from ..page import page
+from ..passes.pipeline import Steps
+from . import feed_files
+from .demo import show_demo
+from .messages import progress, say
+from .seeded_feeds import seeded_feeds
+
+
+def demo(_: Namespace) -> int:
+    return 0 if show_demo() else 1
+
+
+def compile(arguments: Namespace) -> int:
+    _require_destination(arguments.output, arguments.model)
+    model = _compile(*_read(arguments))
+    with progress(f"Writing {arguments.output}"):
+        model.export(arguments.output)
+    _show(model.report, arguments)
+    return 0
+
+
+def check(arguments: Namespace) -> int:
+    program, options = _read(arguments)
+    if arguments.feeds:
+        all_feeds = list(feed_files.read(arguments.feeds, _input_names(program, options)))
+    else:
+        steps = Steps.of(**options)
+        all_feeds = [seeded_feeds(steps.prepare(program), options["input_ranges"] or {})]
+        shapes = ", ".join(f"{name!r} {array.shape}" for name, array in all_feeds[0].items())
+        say(f"No --feeds were given, so these are seeded random ones: {shapes}.")
+    model = _compile(program, options)
+    with progress("Checking against NumPy"):
+        checks = [model.check(x, rtol=arguments.rtol, atol=arguments.atol) for x in all_feeds]
+    worst = max(checks, key=lambda c: (not c.ok, max(x.error for x in c.outputs.values())))
+    if len(checks) > 1:
+        number = next(number for number, c in enumerate(checks, 1) if c is worst)
+        say(f"Of {len(checks)} sets of feeds, number {number} has the largest error.")
+    _show(worst, arguments)
+    return 0 if worst.ok else 1
+
+
+def explain(arguments: Namespace) -> int:
+    if arguments.html:
+        _require_destination(arguments.html, arguments.model)
+    program, options = _read(arguments)
+    with progress("Finding the ranges"):
+        report = compiler.explain(program, **options)
+    if arguments.html:
+        with replacing(arguments.html) as draft:
+            draft.write_text(page(arguments.model.name, report), "utf-8")
+    _show(report, arguments)
+    return 0
+
+
+def _read(arguments: Namespace) -> tuple[Program, dict[str, Any]]:
+    """The model, and the options of `compile`."""
+    options = {
+        **{key: vars(arguments)[key] for key in ("bf16", "unproven", "keep_io", "target")},
+        "keep_float32": arguments.keep_float32 or (),
+        "input_ranges": arguments.input_ranges and dict(arguments.input_ranges),
+        "params": arguments.params and feed_files.read_npz(arguments.params),
+        "inputs": _spec(arguments.inputs),
+        "outputs": _spec(arguments.outputs),
+    }
+    Steps.of(**options)  # a misspelt dtype need not wait for the model
+    with progress(f"Reading {arguments.model}"):
+        program = sources.read(arguments.model, arguments.shapes and dict(arguments.shapes))
+    if arguments.samples:
+        options["samples"] = feed_files.read(arguments.samples, _input_names(program, options))
+    return program, options
+
+
+def _compile(program: Program, options: dict[str, Any]) -> Model:
+    with progress("Compiling"):
+        return compiler.compile(program, **options)
+
+
+def _input_names(program: Program, options: dict[str, Any]) -> list[str]:
+    return [v.name for v in program.main.inputs if v.name not in (options["params"] or {})]
+
+
+def _spec(words: list[str] | None) -> Any:
+    if not words:
+        return None
+    pairs = [word.rpartition("=")[::2] for word in words]
+    named = [name.lower() not in ("", "inputtype", "outputtype") for name, _ in pairs]
+    if all(named):
+        return dict(pairs)
+    if any(named):
+        raise Error(f"give every dtype a name, or none, not {' '.join(words)}")
+    return words[0] if len(words) == 1 else [None if word == "-" else word for word in words]
+
+
+def _require_destination(path: Path, model: Path) -> None:
+    """Before the long work, and not after it."""
+    if not path.parent.is_dir():
+        raise Error(f"can't write {path}: there is no folder {path.parent}")
+    if path.resolve() == model.resolve():
+        raise Error(f"can't write {path}: that is the model")
+
+
+def _show(result: Displayed, arguments: Namespace) -> None:
+    print(result.to_json() if arguments.json else result)

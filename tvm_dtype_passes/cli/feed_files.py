@@ -1,0 +1,79 @@
+"""Reads feeds from .npz and .npy files, and from ONNX's test_data_set folders. Never a pickle."""
+
+import contextlib
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from ..errors import Error, listing
+
+Feeds = dict[str, np.ndarray]
+
+
+def read(words: Sequence[str], inputs: Sequence[str]) -> Iterator[Feeds]:
+    """One set of feeds at a time. A run of .npy files makes a set each time that it has every input."""
+    loose: Feeds = {}
+    for word in words:
+        name = next((name for name in inputs if word.startswith(f"{name}=")), None)
+        path = Path(word[len(name) + 1 :] if name else word).expanduser()
+        if path.is_dir():
+            yield from _read_folder(path, inputs)
+        elif not name and path.suffix.lower() != ".npy":
+            yield read_npz(path)
+        else:
+            array, name = _read_npy(path), name or _input_of(path, inputs)
+            if name in loose:
+                raise Error(f"{path}: {name!r} comes again before all of {listing(inputs)} have")
+            loose[name] = array
+            if len(loose) == len(inputs):
+                yield loose
+                loose = {}
+    if loose:
+        yield loose
+
+
+def read_npz(path: Path) -> Feeds:
+    with _reading(path, "an .npz file of numbers"), np.lib.npyio.NpzFile(path) as arrays:
+        return dict(arrays)
+
+
+def _read_npy(path: Path) -> np.ndarray:
+    with _reading(path, "an .npy file of numbers"), path.open("rb") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _input_of(path: Path, inputs: Sequence[str]) -> str:
+    if len(inputs) != 1 and path.stem not in inputs:
+        raise Error(f"say which input {path} is, as NAME={path}; the inputs are {listing(inputs)}")
+    return path.stem if path.stem in inputs else inputs[0]
+
+
+def _read_folder(folder: Path, inputs: Sequence[str]) -> Iterator[Feeds]:
+    """A test_data_set folder, or one that holds several."""
+    sets = sorted({path.parent for path in folder.glob("test_data_set_*/input_0.pb")}) or [folder]
+    for data_set in sets:
+        feeds = {}
+        for position, name in enumerate(inputs):
+            path = data_set / f"input_{position}.pb"
+            with _reading(path, "an ONNX tensor"):
+                tensor = onnx.load_tensor(path)
+                array = onnx.numpy_helper.to_array(tensor, str(data_set))
+            feeds[tensor.name if tensor.name in inputs else name] = array
+        yield feeds
+
+
+@contextlib.contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    damaged = (ValueError, TypeError, KeyError, EOFError, MemoryError, TokenError, DecodeError)
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"can't read {path}: {error.strerror or error}") from error
+    except (*damaged, zipfile.BadZipFile, zlib.error, onnx.checker.ValidationError) as error:
+        raise Error(f"{path} is not {kind}: {error}") from error

@@ -1,0 +1,40 @@
+"""Feeds for a check that was given none."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from .. import dtypes
+from ..feeds import tables_indexed
+from ..graph import dims
+from ..graph.graph import Program, Value
+
+_BATCH, _LENGTH = 1, 32
+
+
+def seeded_feeds(
+    program: Program, ranges: Mapping[str, tuple[float, float]]
+) -> dict[str, np.ndarray]:
+    """Within the stated ranges. Otherwise floats are about ±1, and indices name rows that exist."""
+    inputs, rows = program.main.inputs, tables_indexed(program)
+    rng = np.random.default_rng(0)
+    sizes = {dim: _LENGTH for value in inputs for dim in value.shape if dims.is_symbol(dim)}
+    sizes |= {v.shape[0]: _BATCH for v in inputs if v.rank > 1 and v.shape[0] in sizes}
+
+    def draw(value: Value) -> np.ndarray:
+        shape, stated = dims.substitute(value.shape, sizes), ranges.get(value.name)
+        if dtypes.is_float(value.dtype):
+            numbers = rng.normal(size=shape)
+            return numbers if stated is None else _within(numbers, *stated)
+        # A wide integer that indexes nothing is most likely a mask.
+        usual = dtypes.limits(value.dtype) if value.dtype in ("int8", "uint8") else (0, 1)
+        usual = (0, rows[value.name] - 1) if value.name in rows else usual
+        low, high = np.clip(stated or usual, -(2**31), 2**31 - 1)
+        return rng.integers(low, high, shape, endpoint=True)
+
+    def _within(numbers: np.ndarray, low: float, high: float) -> np.ndarray:
+        if np.isfinite(high - low):
+            return rng.uniform(low, high, numbers.shape)
+        return np.clip(numbers, low, high)
+
+    return {value.name: dtypes.convert(draw(value), value.dtype) for value in inputs}
