@@ -66,7 +66,7 @@ def check(
     rtol: float | None,
     atol: float | None,
 ) -> Check:
-    """`compiled` gave `outputs`, and `run` builds a variant of it and runs that on the same feeds."""
+    """`compiled` gave `outputs`, and `run` builds a variant of it and runs that likewise."""
     for name, tolerance in ("rtol", rtol), ("atol", atol):
         if tolerance is not None and not 0 <= tolerance < math.inf:
             raise Error(f"{name} must be a finite number and not negative, not {tolerance}")

@@ -42,8 +42,8 @@ def compare(got: np.ndarray, want: np.ndarray, rtol: float, atol: float | None) 
         return Comparison(math.inf, rtol, False)
     if not dtypes.is_float(got.dtype):
         differs = got != want
-        error = max((abs(int(a) - int(b)) for a, b in zip(got[differs], want[differs])), default=0)
-        return Comparison(error, 0, not error)
+        gap = max((abs(int(a) - int(b)) for a, b in zip(got[differs], want[differs])), default=0)
+        return Comparison(gap, 0, not gap)
     got, want = dtypes.widen(got), dtypes.widen(want)
     differs = (got != want) & ~(np.isnan(got) & np.isnan(want))
     typical, got, want = _typical(want), got[differs], want[differs]
@@ -57,7 +57,7 @@ def compare(got: np.ndarray, want: np.ndarray, rtol: float, atol: float | None) 
 
 
 def _typical(array: np.ndarray) -> float:
-    """The root mean square, unless a few giants such as a mask's would make that excuse anything."""
+    """The root mean square, unless a mask's few giants would make that excuse anything."""
     sizes = np.abs(array[np.isfinite(array) & (array != 0)])
     if not sizes.size:
         return 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import dtypes
 from .comparison import Comparison
-from .graph.casts import copied_operand
+from .graph.casts import copied_operand, op_of
 from .graph.graph import Program, Value
 from .interpreter import Interpreter, RunOpaque
 from .ranges.hazards import spread
@@ -64,8 +64,7 @@ def first_divergence(
     culprit = next((value for value in (first, *operands) if value in lost), first)
     cause = lost.get(culprit, "rounding")
     dtype = counterparts.get(culprit, culprit).dtype
-    op = first.producer.op if first.producer else "input"
-    return Divergence(first.name, op, cause, _remedy(culprit, cause, dtype, reference))
+    return Divergence(first.name, op_of(first), cause, _remedy(culprit, cause, dtype, reference))
 
 
 def _counterparts(reference: Program, compiled: Program) -> dict[Value, Value]:

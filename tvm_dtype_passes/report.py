@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .display import Block, Displayed, Table
-from .graph.graph import Value
+from .graph.casts import op_of
 from .ops.intervals import Interval
 from .passes.pipeline import Outcome
 
@@ -64,11 +64,6 @@ class Report(Displayed):
 
 
 def report_of(outcome: Outcome) -> Report:
-    def op_of(value: Value) -> str:
-        if value.producer:
-            return value.producer.op
-        return "input" if value.constant is None else "constant"
-
     tensors = tuple(
         Tensor(value.name, op_of(value), value.dtype, d.dtype, d.range, d.verdict, d.reason)
         for value, d in outcome.decisions.items()

@@ -32,8 +32,8 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str) -> argparse.ArgumentParser:
-        described = {"help": purpose, "description": f"{purpose[0].upper()}{purpose[1:]}."}
-        return commands.add_parser(name, **described | _with_examples(_EXAMPLES[name]))
+        sentence, epilog = f"{purpose[0].upper()}{purpose[1:]}.", _with_examples(_EXAMPLES[name])
+        return commands.add_parser(name, help=purpose, description=sentence, **epilog)
 
     command("demo", "legalize a small bfloat16 model that a plain rename to float16 breaks")
 

@@ -17,7 +17,7 @@ Feeds = dict[str, np.ndarray]
 
 
 def read(words: Sequence[str], inputs: Sequence[str]) -> Iterator[Feeds]:
-    """One set of feeds at a time. A run of .npy files makes a set each time that it has every input."""
+    """One set of feeds at a time. .npy files make a set each time that they cover the inputs."""
     loose: Feeds = {}
     for word in words:
         name = next((name for name in inputs if word.startswith(f"{name}=")), None)
@@ -39,8 +39,8 @@ def read(words: Sequence[str], inputs: Sequence[str]) -> Iterator[Feeds]:
 
 
 def read_npz(path: Path) -> Feeds:
-    with _reading(path, "an .npz file of numbers"), np.lib.npyio.NpzFile(path) as arrays:
-        return dict(arrays)
+    with _reading(path, "an .npz file of numbers"), path.open("rb") as file:
+        return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
 
 
 def _read_npy(path: Path) -> np.ndarray:

@@ -24,17 +24,14 @@ def seeded_feeds(
     def draw(value: Value) -> np.ndarray:
         shape, stated = dims.substitute(value.shape, sizes), ranges.get(value.name)
         if dtypes.is_float(value.dtype):
-            numbers = rng.normal(size=shape)
-            return numbers if stated is None else _within(numbers, *stated)
+            low, high = stated or (-np.inf, np.inf)
+            if np.isfinite(high - low):
+                return rng.uniform(low, high, shape)
+            return np.clip(rng.normal(size=shape), low, high)
         # A wide integer that indexes nothing is most likely a mask.
         usual = dtypes.limits(value.dtype) if value.dtype in ("int8", "uint8") else (0, 1)
         usual = (0, rows[value.name] - 1) if value.name in rows else usual
         low, high = np.clip(stated or usual, -(2**31), 2**31 - 1)
         return rng.integers(low, high, shape, endpoint=True)
-
-    def _within(numbers: np.ndarray, low: float, high: float) -> np.ndarray:
-        if np.isfinite(high - low):
-            return rng.uniform(low, high, numbers.shape)
-        return np.clip(numbers, low, high)
 
     return {value.name: dtypes.convert(draw(value), value.dtype) for value in inputs}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -141,4 +142,4 @@ def call(function: str, arguments: Sequence[Value], results: Sequence[Value]) ->
 def repeat(node: Node, inputs: Sequence[Value], results: Sequence[str]) -> list[Value]:
     """Add `node` again, on other inputs and with results of other dtypes."""
     outputs = [Value(dtype, value.shape) for dtype, value in zip(results, node.outputs)]
-    return append(Node(**vars(node) | {"inputs": list(inputs), "outputs": outputs}))
+    return append(dataclasses.replace(node, inputs=list(inputs), outputs=outputs))

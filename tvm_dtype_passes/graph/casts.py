@@ -71,6 +71,24 @@ def uncast(value: Value) -> Value:
     return value
 
 
+def before_our_casts(value: Value) -> Value:
+    """The float that `value` is a copy of, if we made the copy."""
+    while value.producer and value.producer.inserted:
+        source = copied_operand(value.producer)
+        if source is None or not dtypes.is_float(source.dtype):
+            break
+        value = source
+    return value
+
+
+def op_of(value: Value) -> str:
+    """The op that users would say a tensor comes from."""
+    value = before_our_casts(value)
+    if value.producer:
+        return value.producer.op
+    return "input" if value.constant is None else "constant"
+
+
 def _convert(value: Value, dtype: str, any_nan: bool) -> Value:
     if value.dtype == "bfloat16" and dtype != "float32":
         return _convert(cast(value, "float32"), dtype, any_nan)

@@ -93,7 +93,9 @@ def layout_of(tree: Tree) -> Tree:
     return tree if isinstance(tree, Literal) else None
 
 
-def read_call(call: Call, rows: dict[str, Row], ir: str, expr: Any, results: Tree, **flags: bool) -> None:
+def read_call(
+    call: Call, rows: dict[str, Row], ir: str, expr: Any, results: Tree, **flags: bool
+) -> None:
     """Add the node for `call`, whose native form is `expr`."""
     values = [*call.operands, *call.results]
     try:
@@ -102,7 +104,10 @@ def read_call(call: Call, rows: dict[str, Row], ir: str, expr: Any, results: Tre
         attrs = SIGNATURES[op].defaults | attributes(call)
     except NotImplementedError:
         literals = [leaf.meaning for leaf in flatten(call.arguments) if isinstance(leaf, Literal)]
-        op, attrs = f"{ir}.{call.name}", call.attrs | ({"literals": (*literals,)} if literals else {})
+        op, attrs = (
+            f"{ir}.{call.name}",
+            call.attrs | ({"literals": (*literals,)} if literals else {}),
+        )
         flags["pinned"] = flags.get("pinned", False) or any(v.dtype == OBJECT for v in values)
     node = Node(op, call.operands, call.results, attrs, inserted=is_inserted(expr), **flags)  # type: ignore[arg-type]
     if call.respelled is None:
@@ -150,7 +155,9 @@ def number(value: Any, dtype: str) -> Value:
     return constant(array, dtype if dtypes.holds(dtype, array) else None)
 
 
-def respell(operands: Callable[[Call], Sequence[Value]], attributes: Callable[[Call], Attrs]) -> Any:
+def respell(
+    operands: Callable[[Call], Sequence[Value]], attributes: Callable[[Call], Attrs]
+) -> Any:
     def read(call: Call) -> Attrs:
         attrs, call.respelled = attributes(call), list(operands(call))
         return attrs
@@ -270,10 +277,13 @@ def _pool(call: Call) -> Attrs:
     if call["ceil_mode"]:
         parts = zip(layout[2:], window, attrs["strides"], attrs["dilation"], attrs["padding"])
         attrs["overhang"] = tuple(
-            max((count - 1) * stride + (extent - 1) * gap + 1 - sum(pads) - call.x.shape[axis], 0)
+            max(
+                (count - 1) * stride + (extent - 1) * gap + 1 - before - after - call.x.shape[axis],
+                0,
+            )
             if isinstance(count := call.result.shape[axis], int)
             else stride - 1
-            for axis, extent, stride, gap, pads in parts
+            for axis, extent, stride, gap, (before, after) in parts
         )
     if "avg" in call.name:
         attrs["count_padding"] = bool(call["count_include_pad"])

@@ -238,7 +238,9 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["mod", "floor_mod"], lambda node, a, b: around_zero(b.peak)),
     **dict.fromkeys(["max", "min"], _extreme),
     **dict.fromkeys(["variance", "std"], _variance),
-    **dict.fromkeys(["argmax", "argmin", "argsort"], lambda node, x: total(hull(ZERO, ONE), _count(node))),
+    **dict.fromkeys(
+        ["argmax", "argmin", "argsort"], lambda node, x: total(hull(ZERO, ONE), _count(node))
+    ),
     **dict.fromkeys(["matmul", "conv", "conv_transpose"], _product),
     **dict.fromkeys(NORMS, _norm),
     "acosh": _monotone(Interval(1, math.inf)),
@@ -275,7 +277,11 @@ def _batch_norm(node: Node, x: Interval, *statistics: Interval) -> list[Interval
     if node.attrs["momentum"] is not None:
         return [ANYTHING] * 3
     ends = (math.sqrt(max(end + node.attrs["epsilon"], 0)) for end in variance)
-    return [_affine(node, divide(add(x, negative(mean)), Interval(*ends)), gamma, beta), mean, variance]
+    return [
+        _affine(node, divide(add(x, negative(mean)), Interval(*ends)), gamma, beta),
+        mean,
+        variance,
+    ]
 
 
 def bounds(node: Node, operands: list[Interval]) -> list[Interval]:
@@ -285,4 +291,6 @@ def bounds(node: Node, operands: list[Interval]) -> list[Interval]:
     if node.op == "topk":
         return [operands[0], Interval(0, math.inf)]
     with np.errstate(all="ignore"):
-        return [RULES[node.op](node, *operands) if node.op in RULES else ANYTHING] * len(node.outputs)
+        return [RULES[node.op](node, *operands) if node.op in RULES else ANYTHING] * len(
+            node.outputs
+        )

@@ -8,7 +8,6 @@ from .. import dtypes
 from ..dtypes import FLOATS, HALVES, INTEGERS
 from ..graph.graph import Node, Value
 from .signatures import (
-    ARITHMETIC,
     BITS,
     COMPARISONS,
     FUNCTIONS,

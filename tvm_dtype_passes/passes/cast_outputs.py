@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 from .. import dtypes
-from ..graph.casts import copied_operand
+from ..graph.casts import before_our_casts
 from ..graph.graph import Program, Value
 from ..graph.plan import Plan
 from . import quantization
@@ -38,19 +38,10 @@ def cast_outputs(program: Program, spec: Spec) -> Program:
 
 def _convert(program: Program, position: int, entry: Entry, get: quantization.Get) -> Value:
     output = program.main.outputs[position]
-    x = get(_before_our_casts(output))
+    x = get(before_our_casts(output))
     if isinstance(entry, Quantized):
         return convert_quantized(x, entry.dtype, entry, program.output_names[position])
     may_be_quantized = output.dtype in dtypes.INTEGERS and dtypes.is_float(entry)
     if may_be_quantized and (parameters := quantization.of_output(program, output, get)):
         return dequantize(x, parameters.scale, parameters.zero_point, entry)
     return convert(x, entry)
-
-
-def _before_our_casts(value: Value) -> Value:
-    while value.producer and value.producer.inserted:
-        source = copied_operand(value.producer)
-        if source is None or not dtypes.is_float(source.dtype):
-            break
-        value = source
-    return value

@@ -16,7 +16,7 @@ from typing import Any
 
 from .. import dtypes
 from ..errors import Error, RangeWarning, listing, warn
-from ..graph.casts import explicit_cast, is_nan_guard
+from ..graph.casts import explicit_cast, is_nan_guard, op_of
 from ..graph.graph import Node, Program, Value
 from ..graph.plan import Plan, Retyping
 from ..opaque import OpaqueRunner
@@ -166,7 +166,7 @@ def _matching(program: Program, patterns: Iterable[str]) -> set[Value]:
         matches = {
             value
             for value in values
-            for name in (value.name, *([value.producer.op] if value.producer else []))
+            for name in (value.name, op_of(value))
             if name == pattern or fnmatch.fnmatchcase(name, pattern)
         }
         if not matches:
@@ -245,9 +245,10 @@ def _warn(program: Program, decisions: dict[Value, Decision], blind_inputs: list
             'Pass samples or input_ranges to find out, or unproven="float32" to be safe.'
         )
     if blind_inputs:
+        names = listing((value.name for value in blind_inputs), most=len(blind_inputs))
         notes.append(
-            f"The input {listing((v.name for v in blind_inputs), most=len(blind_inputs))} is no longer "
-            "bfloat16: convert what you feed it by value, or pass it in params if it is a weight."
+            f"The input {names} is no longer bfloat16: convert what you feed it by value, "
+            "or pass it in params if it is a weight."
         )
     if notes:
         warn(" ".join(notes), RangeWarning if assumed else UserWarning)

@@ -155,12 +155,18 @@ def as_consumed(program: Program, value: Value) -> tuple[np.ndarray, np.ndarray]
             if stated := _read_by(node, current, consumers):
                 if not all(isinstance(part, int) or part in constants for part in stated[:2]):
                     raise Error(f"the scale of {value.name!r} is not constant; use dp.Quantized")
-                found.append([_moved_back(x, stated[2], current, moves, constants) for x in stated[:2]])
-            elif current in _scale_sources(node, constants) and node.op != "add" and node not in seen:
+                found.append(
+                    [_moved_back(x, stated[2], current, moves, constants) for x in stated[:2]]
+                )
+            elif (
+                current in _scale_sources(node, constants) and node.op != "add" and node not in seen
+            ):
                 seen.add(node)
                 pending += [(v, (node, *moves)) for v in node.outputs if v.dtype in dtypes.INTEGERS]
     if any(not np.array_equal(a, b) for other in found[1:] for a, b in zip(found[0], other)):
-        raise Error(f"the graph reads {value.name!r} on several scales; state one with dp.Quantized")
+        raise Error(
+            f"the graph reads {value.name!r} on several scales; state one with dp.Quantized"
+        )
     return (found[0][0], found[0][1]) if found else None
 
 
@@ -204,10 +210,16 @@ def _read_in_arithmetic(
 
 
 def _moved_back(
-    parameter: Value | int, axis: int | None, at: Value, moves: tuple[Node, ...], constants: Constants
+    parameter: Value | int,
+    axis: int | None,
+    at: Value,
+    moves: tuple[Node, ...],
+    constants: Constants,
 ) -> np.ndarray:
     """A parameter of `at`, for the value that `moves` made it from."""
-    array = np.asarray(constants[parameter] if isinstance(parameter, Value) else parameter, "float64")
+    array = np.asarray(
+        constants[parameter] if isinstance(parameter, Value) else parameter, "float64"
+    )
     if (array == array.flat[0]).all():
         return np.array(array.flat[0])
     shape = [1] * (at.rank - array.ndim) + list(array.shape)
@@ -218,8 +230,10 @@ def _moved_back(
             array = array.transpose(np.argsort(node.attrs["axes"]))
         elif node.op in ("reshape", "squeeze", "expand_dims") and dims.is_static(before):
             array = np.broadcast_to(array, after).reshape(before)
-        elif any(own != 1 and old != new for own, old, new in zip(array.shape, before, after)):
-            raise _lost(node)
-        elif len(before) != len(after) or node.op not in ("pad", "cast", *_ELEMENTWISE, *_POOLS):
+        elif (
+            any(own != 1 and old != new for own, old, new in zip(array.shape, before, after))
+            or len(before) != len(after)
+            or node.op not in ("pad", "cast", *_ELEMENTWISE, *_POOLS)
+        ):
             raise _lost(node)
     return array

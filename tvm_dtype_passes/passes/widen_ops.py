@@ -97,4 +97,6 @@ def _round_at_casts(program: Program) -> Program:
     def with_barrier(node: Node, x: Value) -> Value:
         return op.barrier(*repeat(node, [x], ["bfloat16"]))
 
-    return Plan(replaced={n: with_barrier for n in program.walk() if is_fused_away(n)}).apply(program)
+    return Plan(replaced={n: with_barrier for n in program.walk() if is_fused_away(n)}).apply(
+        program
+    )

@@ -29,12 +29,16 @@ class Observations:
 
 
 def calibrate(
-    program: Program, samples: Iterable[Any], ranges: Mapping[Value, Interval], run_opaque: RunOpaque
+    program: Program,
+    samples: Iterable[Any],
+    ranges: Mapping[Value, Interval],
+    run_opaque: RunOpaque,
 ) -> Observations:
     """Run the program on one sample at a time, keeping nothing of its size."""
     seen, number = Observations(), 0
-    on_terminal = {"console": Console(stderr=True), "disable": not sys.stderr.isatty()}
-    for number, sample in enumerate(track(samples, "Calibrating", transient=True, **on_terminal), 1):
+    console, hidden = Console(stderr=True), not sys.stderr.isatty()
+    samples = track(samples, "Calibrating", transient=True, console=console, disable=hidden)
+    for number, sample in enumerate(samples, 1):
         try:
             inputs = arrange(program.main.inputs, sample, rounded=False)
             for value, array in zip(program.main.inputs, inputs):
@@ -86,7 +90,7 @@ class _Sample:
         return interpreter.run(self.inputs)
 
     def _harms(self, values: list[Value]) -> bool:
-        """Whether the outputs change when `values` underflow as in float16, and are otherwise exact."""
+        """Whether the outputs change when `values` underflow as in float16, and nothing rounds."""
         narrow = set(values)
 
         def underflow(value: Value, array: Any) -> Any:
@@ -118,7 +122,9 @@ class _Sample:
 
 def _is_subnormal(array: np.ndarray) -> np.ndarray:
     if array.dtype == "bfloat16":  # its bits are in the order of its magnitudes, and far quicker
-        return array.view("uint16") & 0x7FFF < dtypes.convert(FLOAT16_NORMAL, "bfloat16").view("uint16")
+        return array.view("uint16") & 0x7FFF < dtypes.convert(FLOAT16_NORMAL, "bfloat16").view(
+            "uint16"
+        )
     return np.abs(array) < FLOAT16_NORMAL
 
 

@@ -35,7 +35,9 @@ def spread(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict
     return reached
 
 
-def sensitive(program: Program, bounds: Mapping[Value, Interval], signed: bool = True) -> set[Value]:
+def sensitive(
+    program: Program, bounds: Mapping[Value, Interval], signed: bool = True
+) -> set[Value]:
     """The values whose underflow could become an overflow, as that of a divisor does.
 
     signed: if false, stop at values that may be negative, which leaves a norm's squares and sums.
@@ -61,7 +63,7 @@ def sensitive(program: Program, bounds: Mapping[Value, Interval], signed: bool =
 def downstream(
     program: Program, sources: Iterable[Value], carries: Callable[[Value, Value], bool]
 ) -> dict[Value, Value]:
-    """The floats that `sources` reach along the flows that `carries` allows, each with its source."""
+    """The floats that `sources` reach along flows that `carries` allows, each with its source."""
     flows = (pair for pair in program.flows() if dtypes.is_float(pair[1].dtype) and carries(*pair))
     return spread(sources, flows)
 

@@ -1,4 +1,4 @@
-"""The magnitudes in an array, found a piece at a time so that a large one is never widened whole."""
+"""The magnitudes in an array, found a piece at a time so that it is never widened whole."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -48,6 +48,6 @@ def imprecise_share(array: np.ndarray) -> float:
     """How many of the elements that are not zero would have fewer bits in float16."""
     nonzero = precise = 0
     for piece in pieces(array):
-        nonzero += np.count_nonzero(piece)
-        precise += np.count_nonzero(~(np.abs(piece) < FLOAT16_PRECISE))
+        nonzero += int(np.count_nonzero(piece))
+        precise += int(np.count_nonzero(~(np.abs(piece) < FLOAT16_PRECISE)))
     return float(1 - precise / nonzero) if nonzero else 0

@@ -46,7 +46,9 @@ class _Judge:
         self.seen, self.unproven, self.kept = seen or Observations(), unproven, kept
         self.bounds = propagate(program, input_ranges)
         self.sensitive = hazards.sensitive(program, self.bounds)
-        constants = [v for v in program.values() if v.constant is not None and v.dtype in dtypes.FLOATS]
+        constants = [
+            v for v in program.values() if v.constant is not None and v.dtype in dtypes.FLOATS
+        ]
         self.extents = {value: self._finite_extent(value) for value in constants}
         huge = [value for value in constants if self.extents[value].peak > FLOAT16_MAX]
         self.tiny = {value for value in constants if self._is_tiny(value, sampled=bool(seen))}
@@ -108,7 +110,9 @@ class _Judge:
         if value in self.seen.tiny:
             return Decision("float32", "observed", "too small for float16", known)
         if value in self.seen.harmful:
-            return Decision("float32", "observed", "its small elements matter to the outputs", known)
+            return Decision(
+                "float32", "observed", "its small elements matter to the outputs", known
+            )
         if value.constant is not None:
             return Decision("float16", "proved", "a constant that fits", bound)
         if self._fits(value) and value not in self.sensitive:

@@ -135,7 +135,9 @@ class _Reader:
             raise Error(f"the function {expr.name_hint!r} is used as a value; we follow only calls")
         if isinstance(expr, relax.ShapeExpr):
             return Literal(expr, tuple(map(self.sizes.read, expr.values)))
-        return Literal(expr, expr.value if isinstance(expr, tirx.FloatImm) else self.sizes.read(expr))
+        return Literal(
+            expr, expr.value if isinstance(expr, tirx.FloatImm) else self.sizes.read(expr)
+        )
 
     def _tensors(self, tree: Tree) -> Tree:
         """The tree with a value for each literal, where nothing else will do."""

@@ -27,7 +27,9 @@ def read(module: tvm.IRModule) -> Program:
     except Error:
         typed = False
     reader = _Reader(module, typed)
-    names = [name.name_hint for name, function in module.functions.items() if _is_ordinary(function)]
+    names = [
+        name.name_hint for name, function in module.functions.items() if _is_ordinary(function)
+    ]
     # What `main` does not reach, such as the prelude, may hold what we cannot read.
     for name in ["main"] if "main" in names else names:
         reader.function(name, module[name], [], {})
@@ -178,7 +180,9 @@ class _FunctionReader:
         read_call(call, ROWS, "relay", expr, results, pinned=name.startswith(PINNED))
         return results
 
-    def _invoke(self, expr: Any, name: str, function: Any, captured: list[Any], arguments: Tree) -> Tree:
+    def _invoke(
+        self, expr: Any, name: str, function: Any, captured: list[Any], arguments: Tree
+    ) -> Tree:
         name = self.reader.function(name, function, captured, self.lets)
         if self.reader.typed or function.ret_type is not None:
             ty = expr.checked_type if self.reader.typed else function.ret_type
@@ -192,7 +196,7 @@ class _FunctionReader:
         return results
 
     def _mended_type(self, expr: Any, name: str, arguments: Tree) -> Any:
-        """The type of a call in a module that failed inference, if its constants followed its data."""
+        """The type of a call in an ill-typed module, if its constants followed its data."""
         operands = flatten(arguments)
 
         def infer(retyped: dict[Value, str]) -> Any:
@@ -204,17 +208,19 @@ class _FunctionReader:
             ]
             return result_type(expr, nest(arguments, stand_ins, relay.Tuple).fields)
 
-        roles = signature(ROWS[name][0]).roles(len(operands)) if name in ROWS else None
-        if name == "full_like" or not roles:
-            roles = ["d" if name == "full_like" or dtypes.is_float(v.dtype) else "i" for v in operands]  # type: ignore[assignment]
-        data = [value for value, role in zip(operands, roles or ()) if role != "i"]
+        data = [value for value in operands if dtypes.is_float(value.dtype)]
+        if name in ROWS:
+            roles = signature(ROWS[name][0]).roles(len(operands))
+            data = [value for value, role in zip(operands, roles) if role != "i"]
         variables = [value for value in data if value not in self.reader.fixed] or data[:1]
         try:
             return infer({})
         except Error as error:
             if len({value.dtype for value in variables}) > 1:
                 listed = " and ".join(_describe(value) for value in variables)
-                raise Error(f"{name} has operands of different dtypes: {listed}; cast one") from None
+                raise Error(
+                    f"{name} has operands of different dtypes: {listed}; cast one"
+                ) from None
             if len({value.dtype for value in data}) < 2:
                 raise Error(f"{name}: {error}") from None
         return infer(dict.fromkeys(data, variables[0].dtype))

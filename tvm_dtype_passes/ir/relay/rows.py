@@ -97,7 +97,9 @@ ROWS: dict[str, Row] = {
     **same(["nn.instance_norm", "nn.group_norm"], _channel_norm),
     **same(["nn.leaky_relu", "trilu"], lambda call: call.attrs),
     **{f"nn.adaptive_max_pool{n}": ("adaptive_max_pool", reading.adaptive_pool) for n in RANKS},
-    **dict.fromkeys(["image.resize1d", "nn.upsampling", "nn.upsampling3d"], ("resize", reading.resize)),
+    **dict.fromkeys(
+        ["image.resize1d", "nn.upsampling", "nn.upsampling3d"], ("resize", reading.resize)
+    ),
     **dict.fromkeys(["nn.matmul", "nn.batch_matmul"], _product()),
     "annotation.stop_fusion": ("barrier", nothing),
     "arange": ("arange", _arange),
@@ -111,12 +113,18 @@ ROWS: dict[str, Row] = {
     "expand_dims": ("expand_dims", _expand_dims),
     "full": _full(None),
     "gather": ("gather_elements", one_axis),
-    "gather_nd": ("gather_nd", lambda call: {"batch_dims": call["batch_dims"], "components_first": True}),
+    "gather_nd": (
+        "gather_nd",
+        lambda call: {"batch_dims": call["batch_dims"], "components_first": True},
+    ),
     "nn.dense": _product(transpose_b=True),
     "nn.global_avg_pool2d": ("adaptive_avg_pool", reading.adaptive_pool),
     "nn.global_max_pool2d": ("adaptive_max_pool", reading.adaptive_pool),
     "nn.pad": ("pad", reading.respell(lambda call: call.operands, _pad)),
-    "one_hot": ("one_hot", lambda call: {"depth": call["depth"], "axis": call["axis"] % call.result.rank}),
+    "one_hot": (
+        "one_hot",
+        lambda call: {"depth": call["depth"], "axis": call["axis"] % call.result.rank},
+    ),
     "ones": _full(1),
     "qnn.dequantize": ("dequantize", reading.quantization()),
     "qnn.quantize": ("quantize", reading.quantization("round_away")),

@@ -12,7 +12,7 @@ Scope: TypeAlias = tuple[tuple[Any, bool], ...]  # the `If`s around, and which a
 
 
 def schedule(body: Any, lets: dict[Any, Any]) -> dict[Scope, list[Any]]:
-    """The expressions of each scope, operands first. `lets` gains the variables bound on the way."""
+    """The expressions of each scope, operands first. `lets` gains the bound variables."""
     order, edges, stack = [], {}, [(body, False)]
     while stack:
         expr, expanded = stack.pop()
@@ -46,7 +46,8 @@ def local_function(call: Any, lets: dict[Any, Any]) -> Any:
 
 def captures(function: Any, lets: dict[Any, Any]) -> list[Any]:
     """The outer variables that a local function reads, itself or through others."""
-    found, functions = {}, [function]
+    found: dict[Any, None] = {}
+    functions = [function]
     for current in functions:
         for variable in relay.analysis.free_vars(current):
             if not isinstance(lets.get(variable), relay.Function):

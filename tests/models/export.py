@@ -1,0 +1,100 @@
+"""Downloads public models, and exports them to ONNX in bfloat16 and in float32.
+
+    python tests/models/export.py FOLDER [NAME ...]
+
+FOLDER/NAME gets bf16.onnx and fp32.onnx; sample_N.npz to calibrate on; test_N.npz to judge on;
+want_N.npy, PyTorch's float32 arithmetic on the bfloat16 weights; and torch_N.npy, its bfloat16.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The repository, the class that loads it, and the length of its text.
+MODELS = {
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel, 32),
+    "t5": ("google/flan-t5-small", transformers.T5EncoderModel, 32),
+    "resnet50": ("microsoft/resnet-50", transformers.AutoModelForImageClassification, None),
+    "distilgpt2": ("distilbert/distilgpt2", transformers.AutoModelForCausalLM, 32),
+    "smollm2": (SMOLLM2, transformers.AutoModelForCausalLM, 32),
+    "smollm2-token": (SMOLLM2, transformers.AutoModelForCausalLM, 1),
+}
+SENTENCES = {
+    "sample": [
+        "A ferry leaves the northern pier every 40 minutes, unless the fog is too thick.",
+        "Who moved my keys?",
+        "Mix the copper sulfate with warm water (about 60 °C) and wait for crystals to form.",
+    ],
+    "test": [
+        "Nobody expected the goalkeeper to score, least of all the goalkeeper.",
+        "Invoices sent after 31 March are paid in the following quarter: see section 7.",
+    ],
+}
+
+
+class Network(torch.nn.Module):
+    """A model that takes its inputs by position, and returns one tensor."""
+
+    def __init__(self, name, dtype):
+        super().__init__()
+        repository, loader, length = MODELS[name]
+        self.model = loader.from_pretrained(repository, dtype=dtype)
+        self.model.config.use_cache = False
+        self.inputs = ["input_ids", "attention_mask"] if length else ["pixel_values"]
+        self.requires_grad_(False).eval()
+
+    def forward(self, *tensors):
+        return self.model(**dict(zip(self.inputs, tensors)))[0]
+
+    def arguments(self, feeds):
+        tensors = (torch.from_numpy(feeds[name]) for name in self.inputs)
+        return tuple(x.to(self.model.dtype) if x.is_floating_point() else x for x in tensors)
+
+
+def feeds_of(name, purpose):
+    repository, _, length = MODELS[name]
+    if not length:
+        return [picture(len(sentence)) for sentence in SENTENCES[purpose]]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repository, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    options = {"padding": "max_length", "truncation": True, "return_token_type_ids": False}
+    return [
+        dict(tokenizer([sentence], max_length=length, return_tensors="np", **options))
+        for sentence in SENTENCES[purpose]
+    ]
+
+
+def picture(seed):
+    """Waves of colour, in steps that bfloat16 holds."""
+    rng = np.random.default_rng(seed)
+    rows, columns = np.mgrid[:224, :224]
+    down, across, phase = rng.normal(size=(3, 6, 3, 1, 1))
+    waves = np.sin((down * rows + across * columns) / 12 + 3 * phase).sum(axis=0) / 2
+    return {"pixel_values": (np.round(waves[None] * 32) / 32).astype("float32")}
+
+
+def export(name, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    feeds = {purpose: feeds_of(name, purpose) for purpose in SENTENCES}
+    for purpose, sets in feeds.items():
+        for number, arrays in enumerate(sets):
+            np.savez(folder / f"{purpose}_{number}.npz", **arrays)
+    for stem, dtype in ("fp32", torch.float32), ("bf16", torch.bfloat16):
+        network = Network(name, dtype)
+        example = network.arguments(feeds["sample"][0])
+        names = {"input_names": network.inputs, "output_names": ["output"]}
+        program = torch.onnx.export(network, example, dynamo=True, verbose=False, **names)
+        program.save(folder / f"{stem}.onnx")
+    for stem, dtype in ("torch", torch.bfloat16), ("want", torch.float32):
+        network = network.float() if dtype is torch.float32 else network
+        for number, arrays in enumerate(feeds["test"]):
+            np.save(folder / f"{stem}_{number}.npy", network(*network.arguments(arrays)).float())
+
+
+if __name__ == "__main__":
+    for wanted in sys.argv[2:] or MODELS:
+        export(wanted, Path(sys.argv[1], wanted))

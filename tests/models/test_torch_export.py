@@ -1,0 +1,94 @@
+"""Small PyTorch programs. They are here, and not in the ordinary run, because they need torch."""
+
+import numpy as np
+import pytest
+from modules import nodes_in
+
+import tvm_dtype_passes as dp
+
+pytestmark = pytest.mark.relax
+
+
+@pytest.fixture(name="torch")
+def _torch():
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+def module_of(torch, function):
+    return type("Function", (torch.nn.Module,), {"forward": lambda self, x: function(torch, x)})()
+
+
+NETWORKS = {
+    "linear": lambda nn: [nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Softmax(-1)],
+    "conv": lambda nn: [nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)],
+    "pool": lambda nn: [nn.GroupNorm(2, 4), nn.SiLU(), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1)],
+    "pad": lambda nn: [nn.ConstantPad2d(1, -2.5), nn.Hardswish(), nn.ELU(), nn.RMSNorm(10)],
+    "resize": lambda nn: [nn.Upsample(scale_factor=2), nn.ConvTranspose2d(4, 2, 2), nn.PReLU()],
+    "attention": lambda nn: [nn.Flatten(0, 1), nn.TransformerEncoderLayer(8, 2, 16)],
+}
+FUNCTIONS = {
+    "small scalar": lambda torch, x: (x * 1e-9) * 1e9,
+    "mask": lambda torch, x: x.masked_fill(x < 0, torch.finfo(x.dtype).min).softmax(-1),
+    "positions": lambda torch, x: x + torch.arange(8) / 4,
+    "two dtypes": lambda torch, x: torch.cat([x, x.float().pow(2)]).mean(0),
+    "filled": lambda torch, x: torch.where(x > 0, torch.full_like(x, 3), torch.zeros(8).to(x)),
+    "several": lambda torch, x: (*x.max(1), *x.chunk(2), x.cumsum(-1).clamp(-1, 1)),
+    "index": lambda torch, x: x[:, torch.tensor([2, 0])].sum((2, 3)).tril(),
+    "causal": lambda torch, x: torch.nn.functional.scaled_dot_product_attention(
+        x, x, x, None, 0, True
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("case", [*NETWORKS, *FUNCTIONS])
+def test_agrees_with_pytorch(torch, case, dtype):
+    if case in NETWORKS:
+        network = torch.nn.Sequential(*NETWORKS[case](torch.nn))
+    else:
+        network = module_of(torch, FUNCTIONS[case])
+    x = torch.randn(2, 4, 8, 8).to(getattr(torch, dtype))
+    program = torch.export.export(network.eval().to(x.dtype), (x,))
+    feeds = {program.graph_signature.user_inputs[0]: x}
+
+    model = dp.compile(program, samples=[feeds])
+    # A float16 model underflows as PyTorch's does. A bfloat16 one must be as good as float32.
+    want = network(x) if dtype == "float16" else network.float()(x.float())
+    want = want if isinstance(want, tuple) else [want]
+    for got, expected in zip(model.run(feeds).values(), want, strict=True):
+        np.testing.assert_allclose(got, expected.detach().double(), rtol=5e-3, atol=5e-3)
+
+
+def test_keeps_dtypes_names_and_narrow_weights(torch):
+    network = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Tanh()).bfloat16()
+    program = torch.export.export(network, (torch.ones(2, 8).bfloat16(),))
+    (product,) = nodes_in(dp.from_exported_program(program), "matmul")
+    assert [value.dtype for value in product.inputs] == ["bfloat16", "bfloat16"]
+    report = dp.explain(program, input_ranges={"input": (-1, 1)})
+    assert {("0.weight", "constant"), ("tanh", "tanh")} <= {(t.name, t.op) for t in report.tensors}
+
+
+def test_dynamic_sizes_stay_symbolic(torch):
+    network = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Softmax(1)).bfloat16()
+    sizes = [{0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}]
+    program = torch.export.export(network, (torch.ones(2, 3, 8).bfloat16(),), dynamic_shapes=sizes)
+    model = dp.compile(program, input_ranges={"input": (-9, 9)})
+    for shape in (1, 5, 8), (3, 2, 8):
+        x = torch.randn(shape).bfloat16()
+        want = network.float()(x.float()).detach()
+        np.testing.assert_allclose(model.run({"input": x})["output_0"], want, atol=2e-3)
+
+
+def test_a_model_with_state_is_refused(torch):
+    program = torch.export.export(torch.nn.BatchNorm1d(4).train(), (torch.randn(3, 4),))
+    with pytest.raises(dp.Error, match="running_mean.*eval"):
+        dp.from_exported_program(program)
+
+
+def test_an_unknown_op_is_named(torch):
+    network = module_of(torch, lambda torch, x: torch.special.bessel_j0(x))
+    with pytest.raises(dp.Error, match="bessel_j0"):
+        dp.from_exported_program(torch.export.export(network, (torch.ones(3),)))

@@ -1,0 +1,138 @@
+"""Imports a `torch.export` program through TVM's importer, which was written for float32.
+
+PyTorch computes a 16-bit op in float32 and rounds its result. So TVM's converters are handed
+float32 operands, and each result is cast to the dtype that PyTorch gave it. Afterwards the
+products get their 16-bit operands back.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import tvm
+from torch.export.graph_signature import OutputKind
+from tvm import relax
+from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+
+from .. import ir
+from ..dtypes import HALVES, is_float
+from ..errors import Error, listing
+from ..graph.graph import Program, Value, name_values
+from ..graph.plan import Plan, Retyping
+from ..ir.version import from_dlpack, to_tensor
+from ..ops.signatures import signature
+
+# These only move elements, which TVM does in any dtype.
+_MOVES = (
+    *("_to_copy", "_unsafe_view", "alias", "clone", "embedding", "expand", "flip", "gather"),
+    *("getitem", "index_select", "permute", "repeat", "reshape", "select", "slice", "split"),
+    *("split_with_sizes", "squeeze", "sym_size", "t", "transpose", "unsqueeze", "view"),
+)
+
+
+def convert(exported: torch.export.ExportedProgram) -> tvm.IRModule:
+    exported = exported.run_decompositions()  # a copy, which we may change
+    outputs = exported.graph_signature.output_specs
+    if changed := [spec.target for spec in outputs if spec.kind is OutputKind.BUFFER_MUTATION]:
+        raise Error(f"the model changes its buffers {listing(changed)}; export it in eval() mode")
+    importer = _Importer(exported)
+    try:
+        module = importer.from_exported_program(exported, False, True, False, None)
+    except (AssertionError, NotImplementedError, ValueError) as error:
+        raise Error(f"TVM cannot import the program: {error}") from error
+    return ir.write(_narrow_products(importer.labelled(ir.read(module))))
+
+
+class _Importer(ExportedProgramImporter):
+    def __init__(self, exported: torch.export.ExportedProgram) -> None:
+        super().__init__()
+        self.convert_map: dict[str, Callable[..., Any]] = {
+            name: functools.partial(self._convert, name.partition(".")[0], converter)
+            for name, converter in self.convert_map.items()
+        }
+        weights = [*exported.named_parameters(), *exported.named_buffers()]
+        self._weight_names = {tensor: name for name, tensor in weights}
+        self._names: dict[str | int, str] = {}  # by a variable's name, or a weight's address
+        self._our_casts: set[str] = set()
+
+    def labelled(self, program: Program) -> Program:
+        """With PyTorch's names in the place of `lv12`, and our casts marked as ours."""
+        for value in program.values():
+            if value.producer:
+                value.producer.inserted |= value.name in self._our_casts
+                value.name = self._names.get(value.name, "")
+            elif value.origin is not None and value.constant is not None:
+                value.name = self._names.get(value.origin.data_ptr(), "")
+        return name_values(program)
+
+    def _convert_pytorch_tensor_to_tvm(self, tensor: torch.Tensor) -> Any:
+        copy = to_tensor(from_dlpack(tensor.detach().cpu().to_dense().contiguous()))
+        self._names[copy.data_ptr()] = self._weight_names.get(tensor, "")
+        return copy
+
+    def _convert(self, op: str, converter: Callable[..., Any], node: torch.fx.Node) -> Any:
+        operands = {operand: self.env[operand] for operand in node.all_input_nodes}
+        if op not in _MOVES:
+            self._widen_operands(op, node)
+        try:
+            result = self._as_declared(converter(node), node.meta.get("val"), node.name)
+        except Exception as error:  # TVM's converters raise every kind
+            raise Error(f"TVM cannot import {node.name!r} ({node.target}): {error}") from error
+        self.env.update(operands)
+        return result
+
+    def _widen_operands(self, op: str, node: torch.fx.Node) -> None:
+        result = _dtype_of(node.meta.get("val"))
+        # Where integers meet floats, PyTorch converts them first.
+        promotes = op in ("cat", "stack") or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        for position, operand in enumerate(node.all_input_nodes):
+            dtype = _dtype_of(operand.meta.get("val"))
+            is_condition = op in ("where", "masked_fill") and dtype == "bool" and position < 2
+            if dtype and promotes and is_float(result) and not is_condition:
+                dtype = result
+            if dtype:
+                wide = "float32" if dtype in HALVES else dtype
+                self.env[operand] = self._cast(self.env[operand], wide)
+        if node.kwargs.get("dtype") in (torch.float16, torch.bfloat16):
+            node.update_kwarg("dtype", torch.float32)
+
+    def _as_declared(self, result: Any, declared: Any, name: str) -> Any:
+        """A tensor in the dtype that PyTorch gave it. A tuple's parts come here one by one."""
+        if not (isinstance(declared, torch.Tensor) and isinstance(result, tvm.ir.Expr)):
+            return result
+        result = self._cast(self.block_builder.normalize(result), _dtype_of(declared))
+        shape = tuple(declared.shape)
+        found = getattr(result.ty.shape, "values", shape)
+        sizes = [(a, b.value) for a, b in zip(shape, found) if hasattr(b, "value")]
+        if len(found) != len(shape) or any(isinstance(a, int) and a != b for a, b in sizes):
+            raise Error(f"it gives the shape {found}, where PyTorch gives {shape}")
+        if isinstance(result, relax.Var):
+            self._names.setdefault(str(result.name), name)
+        return result
+
+    def _cast(self, expr: Any, dtype: str) -> Any:
+        if not isinstance(getattr(expr, "ty", None), relax.TensorType) or expr.ty.dtype == dtype:
+            return expr
+        cast = self.block_builder.emit(relax.op.astype(expr, dtype))
+        if {str(expr.ty.dtype), dtype}.difference(HALVES) == {"float32"}:
+            self._our_casts.add(str(cast.name))
+        return cast
+
+
+def _dtype_of(value: Any) -> str:
+    """Empty for what is no tensor."""
+    return str(value.dtype).removeprefix("torch.") if isinstance(value, torch.Tensor) else ""
+
+
+def _narrow_products(program: Program) -> Program:
+    def unwidened(value: Value) -> Value:
+        return value.producer.inputs[0] if value.producer and value.producer.inserted else value
+
+    plan = Plan(keep_storage=True)
+    for node in program.walk():
+        operands = [unwidened(value).dtype for value in node.inputs]
+        if signature(node.op).kind == "product" and operands[0] == operands[1] in HALVES:
+            plan.retyped[node] = Retyping(operands, [node.output.dtype])
+            plan.dissolved.update(p for v in node.inputs if (p := v.producer) and p.inserted)
+    return plan.apply(program)
