@@ -1,26 +1,23 @@
 """Reads an ONNX model into the neutral graph. Imports no TVM."""
 
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
 
 from ...errors import Error
 from ...graph.graph import Program
+from ...graph.shaping import Shapes
 from .files import load_model
 from .importer import import_model
 
 
-def read(
-    source: str | os.PathLike | onnx.ModelProto,
-    shapes: Mapping[str, Sequence[int | str]] | None = None,
-) -> Program:
+def read(source: str | os.PathLike | onnx.ModelProto, shapes: Shapes | None = None) -> Program:
     """The model as a program, with its own dtypes and names. `shapes` fixes inputs' dimensions."""
     if isinstance(source, onnx.ModelProto):
-        return import_model(source, None, shapes or {})
+        return import_model(source, None, shapes)
     path = Path(source)
     try:
-        return import_model(load_model(path), path, shapes or {})
+        return import_model(load_model(path), path, shapes)
     except (Error, OSError) as error:
         raise Error(f"{path}: {error}") from error

@@ -19,6 +19,7 @@ from ...errors import Error
 from ...graph.builder import Builder, constant, current
 from ...graph.casts import cast
 from ...graph.graph import Graph, Node, Program, Value, name_values
+from ...graph.shaping import Shapes
 from . import schemas
 from .converters import CONVERTERS, context_of
 from .converters.operands import wide
@@ -34,9 +35,7 @@ _MAX_ELEMENTS = 2**48  # far from where a size in bytes would wrap round
 _DECODERS = ("Cast", "DequantizeLinear")
 
 
-def import_model(
-    model: onnx.ModelProto, path: Path | None, shapes: Mapping[str, Sequence[int | str]]
-) -> Program:
+def import_model(model: onnx.ModelProto, path: Path | None, shapes: Shapes | None) -> Program:
     if not model.graph.output:
         raise Error("the model has no graph with outputs; it is truncated, or not an ONNX model")
     names = unique_names(model.graph.output, "output")
