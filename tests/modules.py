@@ -68,3 +68,13 @@ def dtypes_in(module):
 
 def nodes_in(module, op):
     return [node for node in ir.read(module).walk() if node.op == op]
+
+
+def pad(x, widths, value):
+    if IR == "relay":  # its constructor would narrow a Python number
+        return ops.nn.pad(x, widths, const(value))
+    return ops.nn.pad(x, [width for pair in widths for width in pair], pad_value=value)
+
+
+def matmul(x, w):
+    return ops.nn.matmul(x, w) if IR == "relay" else ops.matmul(x, w)

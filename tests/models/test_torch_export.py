@@ -21,6 +21,10 @@ def module_of(torch, function):
     return type("Function", (torch.nn.Module,), {"forward": lambda self, x: function(torch, x)})()
 
 
+def causal_attention(torch, x):
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
 NETWORKS = {
     "linear": lambda nn: [nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Softmax(-1)],
     "conv": lambda nn: [nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)],
@@ -37,9 +41,7 @@ FUNCTIONS = {
     "filled": lambda torch, x: torch.where(x > 0, torch.full_like(x, 3), torch.zeros(8).to(x)),
     "several": lambda torch, x: (*x.max(1), *x.chunk(2), x.cumsum(-1).clamp(-1, 1)),
     "index": lambda torch, x: x[:, torch.tensor([2, 0])].sum((2, 3)).tril(),
-    "causal": lambda torch, x: torch.nn.functional.scaled_dot_product_attention(
-        x, x, x, None, 0, True
-    ),
+    "causal": causal_attention,
 }
 
 
@@ -84,7 +86,7 @@ def test_dynamic_sizes_stay_symbolic(torch):
 
 def test_a_model_with_state_is_refused(torch):
     program = torch.export.export(torch.nn.BatchNorm1d(4).train(), (torch.randn(3, 4),))
-    with pytest.raises(dp.Error, match="running_mean.*eval"):
+    with pytest.raises(dp.Error, match=r"running_mean.*eval"):
         dp.from_exported_program(program)
 
 

@@ -277,13 +277,10 @@ def _pool(call: Call) -> Attrs:
     if call["ceil_mode"]:
         parts = zip(layout[2:], window, attrs["strides"], attrs["dilation"], attrs["padding"])
         attrs["overhang"] = tuple(
-            max(
-                (count - 1) * stride + (extent - 1) * gap + 1 - before - after - call.x.shape[axis],
-                0,
-            )
+            max((count - 1) * stride + (extent - 1) * gap + 1 - lead - lag - call.x.shape[axis], 0)
             if isinstance(count := call.result.shape[axis], int)
             else stride - 1
-            for axis, extent, stride, gap, (before, after) in parts
+            for axis, extent, stride, gap, (lead, lag) in parts
         )
     if "avg" in call.name:
         attrs["count_padding"] = bool(call["count_include_pad"])

@@ -151,7 +151,9 @@ def _topk(x: Array, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
 
 def _log_softmax(x: Array, axis: int) -> Array:
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    peaks = shifted == 0  # their 1 would swallow the rest of the sum, where that is tiny
+    rest = np.where(peaks, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    return shifted - np.log1p(rest + (peaks.sum(axis, keepdims=True) - 1))
 
 
 def _affine(x: Array, gamma: Array, beta: Array, along: Axes, center: bool, scale: bool) -> Array:
