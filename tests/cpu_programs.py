@@ -28,7 +28,7 @@ def program(function, *inputs):
     with Builder() as builder:
         values = [Value(*pair, f"x{index}") for index, pair in enumerate(inputs)]
         results = function(*values)
-    results = [results] if isinstance(results, Value) else list(results)
+        results = [results] if isinstance(results, Value) else list(results)
     names = [f"y{index}" for index in range(len(results))]
     return name_values(Program({"main": builder.finish(values, results)}, names))
 

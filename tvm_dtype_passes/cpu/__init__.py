@@ -10,7 +10,7 @@ from .failures import tvm_errors
 from .library import Library
 from .target import host_target, parse_target
 
-__all__ = ["Library", "build", "cpu_pipeline", "cpu_schedules", "host_target"]
+__all__ = ["Library", "build", "cpu_pipeline", "cpu_schedules", "host_target", "parse_target"]
 
 
 def build(module: Any, target: Any = None) -> Library:

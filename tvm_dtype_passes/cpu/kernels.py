@@ -29,7 +29,9 @@ _NUMBERS = itertools.count()  # a module may get kernels more than once
 class Calls(Protocol):
     """How an IR calls functions that were compiled apart from it."""
 
-    def spell(self, program: Program, name: str, inputs: list[Value], result: Value) -> tuple[Any, Tree]:
+    def spell(
+        self, program: Program, name: str, inputs: list[Value], result: Value
+    ) -> tuple[Any, Tree]:
         """A call without its arguments, and their layout."""
 
     def link(self, module: Any, library: Any, names: list[str]) -> Any:
@@ -38,8 +40,6 @@ class Calls(Protocol):
 
 def kernel_pass(target: Any, calls: Calls) -> Any:
     def transform(module: Any, _context: Any) -> Any:
-        if not __import__("os").environ.get("DP_KERNELS"):
-            return module
         try:
             program = ir.read(module)
         except Error:  # closures, algebraic types and the like are for TVM's own lowering

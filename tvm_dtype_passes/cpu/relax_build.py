@@ -11,7 +11,9 @@ from .relax_calls import RelaxCalls
 
 
 def pipeline(target: Any) -> Any:
-    return tvm.transform.Sequential([kernel_pass(target, RelaxCalls()), relax.get_pipeline("default_build")])
+    return tvm.transform.Sequential(
+        [kernel_pass(target, RelaxCalls()), relax.get_pipeline("default_build")]
+    )
 
 
 def build(module: Any, target: Any) -> Library:

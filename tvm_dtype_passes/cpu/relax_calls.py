@@ -10,7 +10,9 @@ from ..ir.reading import Literal
 
 
 class RelaxCalls:
-    def spell(self, program: Program, name: str, inputs: list[Value], result: Value) -> tuple[Any, Tree]:
+    def spell(
+        self, program: Program, name: str, inputs: list[Value], result: Value
+    ) -> tuple[Any, Tree]:
         ty = program.origin.sizes.tensor_type(result.dtype, result.shape)
         call = relax.Call(tvm.ir.Op.get("relax.call_dps_packed"), [], None, [ty])
         return call, (Literal(relax.ExternFunc(name), None), (None,) * len(inputs))

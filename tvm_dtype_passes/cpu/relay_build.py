@@ -15,8 +15,9 @@ from .kernels import kernel_pass
 from .library import Entry, Library
 from .relay_calls import RelayCalls
 
-# The first two merge constants, which changes where 16-bit arithmetic rounds and overflows.
-_DISABLED_PASSES = ["SimplifyExpr", "FoldScaleAxis"]
+# The first two merge constants, which changes where 16-bit arithmetic rounds and overflows. The
+# third would drop the operands from the functions that stand in for our kernels.
+_DISABLED_PASSES = ["SimplifyExpr", "FoldScaleAxis", "SimplifyExprPostAlterOp"]
 # Op attributes belong to the process, so one build at a time may replace them.
 _OP_REGISTRY = threading.RLock()
 

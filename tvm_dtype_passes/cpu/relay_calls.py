@@ -1,5 +1,6 @@
 """Calls of our kernels in Relay: functions for an external compiler, which has them ready."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +22,9 @@ class RelayCalls:
         self._stand_ins: dict[str, Any] = {}
         self._libraries: dict[str, Any] = {}
 
-    def spell(self, program: Program, name: str, inputs: list[Value], result: Value) -> tuple[Any, Tree]:
+    def spell(
+        self, program: Program, name: str, inputs: list[Value], result: Value
+    ) -> tuple[Any, Tree]:
         if name not in self._stand_ins:
             attrs = {"Compiler": self.compiler, "Primitive": 1, "global_symbol": name}
             self._stand_ins[name] = _stand_in(inputs, result).with_attr(attrs)
@@ -44,6 +47,11 @@ class RelayCalls:
 def _stand_in(inputs: list[Value], result: Value) -> Any:
     """A function whose body only tells Relay the result's shape, which may be its last input."""
     parameters = [relay.var("operand", tensor_type(value.dtype, value.shape)) for value in inputs]
-    shape = result.shape if dims.is_static(result.shape) else parameters[-1]
-    body = relay.zeros(shape, result.dtype)
+    if dims.is_static(result.shape):
+        body = relay.zeros(result.shape, result.dtype)
+    else:  # the VM can't call a shape function that ignores an input
+        *operands, sizes = parameters
+        body = functools.reduce(relay.cast_like, operands, relay.zeros(sizes, result.dtype))
+        known = [size if isinstance(size, int) else 0 for size in result.shape]  # 0 keeps a size
+        body = relay.reshape(relay.cast(body, result.dtype), known)
     return relay.Function(parameters, body, tensor_type(result.dtype, result.shape))

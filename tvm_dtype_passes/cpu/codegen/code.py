@@ -36,7 +36,7 @@ def integer(number: int | Expr) -> Expr:
 
 
 def type_of(expr: Expr) -> str:
-    return str(expr.dtype if IR == "relay" else expr.ty.dtype)
+    return str(expr.dtype if IR == "relay" else expr.ty.dtype).replace("uint1x", "boolx")
 
 
 def lanes_of(expr: Expr) -> int:

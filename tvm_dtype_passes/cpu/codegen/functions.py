@@ -29,7 +29,9 @@ def _like(x: Expr, number: float) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    return functools.reduce(lambda high, low: high * x + low, [_like(x, c) for c in coefficients[::-1]])
+    return functools.reduce(
+        lambda high, low: high * x + low, [_like(x, c) for c in coefficients[::-1]]
+    )
 
 
 def _power_of_two(code: Code, exponent: Expr) -> Expr:

@@ -140,7 +140,18 @@ class Emitter:
         return value
 
 
-_EXACT = ("negative", "abs", "maximum", "minimum", "relu", "clip", "where", "floor", "ceil", "round")
+_EXACT = (
+    "negative",
+    "abs",
+    "maximum",
+    "minimum",
+    "relu",
+    "clip",
+    "where",
+    "floor",
+    "ceil",
+    "round",
+)
 
 
 def held_as(dtype: str) -> str:

@@ -39,7 +39,9 @@ def write_rows(emitter: Emitter, piece: Piece) -> None:
             shared = sum(operand in term.operands for term in parts) > 1
             keep = along_row and shared and isinstance(operand, Apply) and operand not in known
             known |= _reduce(emitter, reduction, point, row, indexes, along_row, keep, known)
-        for inner in emitter.points(point, merge_axes(results, [*indexes, Index.dense(row)]), along_row):
+        for inner in emitter.points(
+            point, merge_axes(results, [*indexes, Index.dense(row)]), along_row
+        ):
             value = emitter.evaluate(piece.term, inner, known)
             emitter.write(emitter.result, piece.target, inner, value)
 

@@ -46,9 +46,14 @@ class _Loops:
         """A task is a tile. They are numbered by batch, then block, then panel, then row."""
         code, height = self.code, self.height
         rows = code.size(volume(self.rows))
-        tiles, panels = _ceil_divide(rows, height), _ceil_divide(code.size(self.columns), self.width)
+        tiles, panels = (
+            _ceil_divide(rows, height),
+            _ceil_divide(code.size(self.columns), self.width),
+        )
         fewest, most = _BLOCK_ROWS
-        wanted = min(max(_BLOCK_ELEMENTS // max(terms.estimate(volume(self.product.depth)), 1), fewest), most)
+        wanted = min(
+            max(_BLOCK_ELEMENTS // max(terms.estimate(volume(self.product.depth)), 1), fewest), most
+        )
         tasks = code.size(volume(self.batch)) * tiles * panels
         work = dims.normal(volume(self.piece.axes) * volume(self.product.depth))
         with code.share(tasks, not isinstance(work, int) or work > _WORTH_THREADS) as (start, stop):
@@ -57,7 +62,10 @@ class _Loops:
             # Blocks differ by a tile at most, and have up to one and a half times the rows wanted.
             blocks = code.let(_ceil_divide(tiles, tall))
             first, last = (tir.truncdiv(task, tiles * panels) for task in (start, stop - 1))
-            with code.loop(code.let(first), code.let(last) + 1) as item, code.loop(0, blocks) as number:
+            with (
+                code.loop(code.let(first), code.let(last) + 1) as item,
+                code.loop(0, blocks) as number,
+            ):
                 top, bottom = (code.let(tir.truncdiv(tiles * (number + n), blocks)) for n in (0, 1))
                 before = (item * tiles + top) * panels
                 begin = code.let(tir.max(start - before, 0))
@@ -80,7 +88,9 @@ class _Loops:
                 position = row * self.pitch + emitter.position(within, inner)
                 self.code.store(block, position, emitter.evaluate(operand, inner, {}))
 
-    def _tile(self, block: Any, point: Point, panel: Expr, top: Expr, tile: Expr, count: Expr) -> None:
+    def _tile(
+        self, block: Any, point: Point, panel: Expr, top: Expr, tile: Expr, count: Expr
+    ) -> None:
         code, height = self.code, self.height
         sums = code.allocate(self.product.dtype, height * self.width, "sums")
         rows = code.let(tir.min(count - tile * height, height))
@@ -94,24 +104,33 @@ class _Loops:
             with code.when(tir.And(integer(shorter) < rows, rows <= taller)):
                 exact = isinstance(total, int)
                 starts = [
-                    code.let((tile * height + (row if exact else tir.min(rows - 1, row))) * self.pitch)
+                    code.let(
+                        (tile * height + (row if exact else tir.min(rows - 1, row))) * self.pitch
+                    )
                     for row in range(taller)
                 ]
                 self._multiply(block, starts, point.at({self.product.column: panel}), tile, sums)
         self._finish(sums, point, panel, (top + tile) * height, rows)
 
-    def _multiply(self, block: Any, starts: list[Expr], point: Point, tile: Expr, sums: Any) -> None:
+    def _multiply(
+        self, block: Any, starts: list[Expr], point: Point, tile: Expr, sums: Any
+    ) -> None:
         code, dtype, lanes = self.code, self.product.dtype, self.emitter.cpu.lanes
         panels = self.product.operands[1]
         assert isinstance(panels, Load)
-        array, origin = self.emitter.arrays[panels.source], code.let(self.emitter.position(panels.index, point))
+        array, origin = (
+            self.emitter.arrays[panels.source],
+            code.let(self.emitter.position(panels.index, point)),
+        )
         columns = range(0, self.width, lanes)
         registers = [[code.allocate(dtype, lanes, "sum") for _ in columns] for _ in starts]
         for register in itertools.chain(*registers):
             code.store(register, 0, literal(0, dtype, lanes))
 
         # While the tiles of a block work on one panel, they fetch the next between them.
-        tiles = min(-(-terms.estimate(volume(self.rows)) // self.height), _BLOCK_ROWS[0] // self.height)
+        tiles = min(
+            -(-terms.estimate(volume(self.rows)) // self.height), _BLOCK_ROWS[0] // self.height
+        )
         line = _LINE // np.dtype(panels.dtype).itemsize
         share = -(-self.width // max(tiles, 1))
         ahead = code.let(origin + self.depth * (self.width + tir.min(tile, tiles - 1) * share))
@@ -134,7 +153,9 @@ class _Loops:
         parts = terms.walk(self.piece.term, known=[self.product])
         rows = merge_axes(self.rows, [*terms.indexes(parts), self.piece.target])
         left, lanes = panel * self.width, emitter.cpu.lanes
-        whole = tir.min(code.size(self.columns // lanes) - panel * (self.width // lanes), self.width // lanes)
+        whole = tir.min(
+            code.size(self.columns // lanes) - panel * (self.width // lanes), self.width // lanes
+        )
         if dims.normal(self.columns % self.width) == 0:
             whole = integer(self.width // lanes)
 

@@ -168,7 +168,9 @@ def _sum_of_products(node: Node, space: Shape, a: Term, b: Term, depth: Axes) ->
     return Lazy(space, cast(total, node.output.dtype), total)
 
 
-def _product(node: Node, space: Shape, a: Term, b: Term, column: int, depth: Axes, cpu: Cpu) -> Lazy:
+def _product(
+    node: Node, space: Shape, a: Term, b: Term, column: int, depth: Axes, cpu: Cpu
+) -> Lazy:
     dtype = "int32" if node.output.dtype == "int32" else "float32"
     spanned = {axis for index in terms.indexes(terms.walk(b)) for axis, _ in index.steps}
     others = [(axis, size) for axis, size in enumerate(space) if axis != column]

@@ -52,7 +52,9 @@ def has_rule(node: Node) -> bool:
             widths = [width for pair in attrs["widths"] for width in pair]
             grows = dims.is_static(widths) and min(widths, default=0) >= 0
             fill = node.inputs[1]
-            return attrs["mode"] == "constant" and grows and (fill.dtype, fill.rank) == (data.dtype, 0)
+            return (
+                attrs["mode"] == "constant" and grows and (fill.dtype, fill.rank) == (data.dtype, 0)
+            )
         case "concat":
             axis = attrs["axis"]
             others = {(*v.shape[:axis], *v.shape[axis + 1 :]) for v in values}
@@ -97,9 +99,15 @@ def _elementwise(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
 
 def _stretches_along_its_reduction(value: Value, found: Lazy, shape: Shape) -> bool:
     """As a row's mean does when it is subtracted from the row."""
-    if not isinstance(found.anchor, tuple) or found.space != value.shape or value.rank != len(shape):
+    if (
+        not isinstance(found.anchor, tuple)
+        or found.space != value.shape
+        or value.rank != len(shape)
+    ):
         return False
-    return all(pair in found.anchor for pair, own in zip(enumerate(shape), value.shape) if pair[1] != own)
+    return all(
+        pair in found.anchor for pair, own in zip(enumerate(shape), value.shape) if pair[1] != own
+    )
 
 
 def _reduction(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
@@ -108,9 +116,13 @@ def _reduction(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     axes = tuple((axis, value.shape[axis]) for axis in sorted(set(node.attrs["axes"])))
     if x.anchor not in (None, axes) or x.space != value.shape:
         raise MustStore(value)
-    result: Term = Reduce("float32", _REDUCTIONS[node.op], axes, operands=(cast(x.term, "float32"),))
+    result: Term = Reduce(
+        "float32", _REDUCTIONS[node.op], axes, operands=(cast(x.term, "float32"),)
+    )
     if node.op == "mean":
-        result = Apply("float32", "divide", operands=(result, Scalar("float32", terms.volume(axes))))
+        result = Apply(
+            "float32", "divide", operands=(result, Scalar("float32", terms.volume(axes)))
+        )
     space = tuple(1 if pair in axes else pair[1] for pair in enumerate(value.shape))
     return Lazy(space, cast(result, node.output.dtype), axes)
 

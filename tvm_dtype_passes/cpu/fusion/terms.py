@@ -76,7 +76,9 @@ def merge_axes(axes: Axes, indexes: Iterable[Index]) -> Axes:
     for axis, size in axes:
         if size == 1:
             continue
-        if merged and all(i.step(merged[-1][0]) == dims.normal(i.step(axis) * size) for i in indexes):
+        if merged and all(
+            i.step(merged[-1][0]) == dims.normal(i.step(axis) * size) for i in indexes
+        ):
             size = dims.normal(size * merged.pop()[1])
         merged.append((axis, size))
     return tuple(merged)
