@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tvm
 from onnx_models import assert_close, assert_identical, bfloat16, compiled, noise, parse, reference
 
 import tvm_dtype_passes as dp
@@ -120,3 +121,37 @@ def test_attributes_of_an_old_opset():
     powers = np.exp(np.pad(clipped, [(0, 0), (1, 0), (0, 0)], constant_values=2)[:, :3])
     got = compiled(parse(text, opset=6, bias=bias))({"x": x})
     assert_close(got, [powers / powers.sum((1, 2), keepdims=True)])
+
+
+def stock(model):
+    """A function from arrays to the result of Relax's own build, which plans memory."""
+    module = dp.pipeline(bf16="keep")(dp.from_onnx(model))
+    main = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
+    return lambda *arrays: [main(*map(tvm.runtime.tensor, arrays)).numpy()]
+
+
+@pytest.mark.relax
+def test_a_stock_build_shares_no_memory_between_branches():
+    run = stock(
+        parse("""(float16[n] x, bool c) => (y) {
+            twice = Concat<axis = 0>(x, x)
+            y = If<then_branch = t () => (p) { p = Tanh(twice) },
+                   else_branch = e () => (q) { q = Exp(twice) }>(c)
+        }""")
+    )
+    x = noise(3, dtype="float16")
+    for condition, function in (True, np.tanh), (False, np.exp):
+        assert_close(run(x, np.array(condition)), [function(np.tile(x, 2).astype("float64"))])
+
+
+@pytest.mark.relax
+def test_a_stock_build_keeps_a_tensor_whose_size_was_checked():
+    run = stock(
+        parse("""(float[2, k] x, float[2, 2] w) => (y) {
+            a = Neg(x)
+            square = MatMul(a, w)
+            y = Concat<axis = 0>(a, square)
+        }""")
+    )
+    x, w = np.float32([[1, 2], [3, 4]]), noise(2, 2)
+    assert_close(run(x, w), [np.concatenate([-x, -x @ w])])

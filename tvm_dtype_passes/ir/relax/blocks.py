@@ -4,10 +4,14 @@ import itertools
 import re
 from typing import Any
 
+import tvm
 from tvm import relax
 
 from ...graph.graph import Graph, Node, Value
 from ..writing import Expr
+
+# The memory planner of 0.26 does not count the uses of a match_cast's result, and overwrites it.
+_MATCH_LOSES_MEMORY = tvm.__version__.startswith("0.26")
 
 
 def is_dataflow(node: Node) -> bool:
@@ -24,6 +28,10 @@ def escaping(graph: Graph) -> set[Value]:
         found.update(value for node in nodes for value in node.inputs if value not in local)
         found.update(*(escaping(region) for node in nodes for region in node.regions))
     return found
+
+
+def has_shape(ty: Any) -> bool:
+    return isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr)
 
 
 class Blocks:
@@ -48,6 +56,8 @@ class Blocks:
         var = kind(re.sub(r"\W", "_", name), expr.ty if ty is None else ty)
         binding = relax.VarBinding(var, expr) if ty is None else relax.MatchCast(var, expr, ty)
         self._bindings.append((self.in_dataflow, binding))
+        if _MATCH_LOSES_MEMORY and has_shape(ty) and has_shape(expr.ty):
+            return self.bind(relax.op.reshape(expr, ty.shape), name, escapes=escapes)
         return var
 
     def finish(self, result: Expr) -> Expr:

@@ -1,5 +1,6 @@
 """Writes a program as a Relax module."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from .. import version
 from ..reading import declared_dtype, is_retyped, span
 from ..writing import Expr, arguments, blaming, parameters, spellable, tensor_of, with_output_names
 from .alignment import aligned
-from .blocks import Blocks, escaping, is_dataflow
+from .blocks import Blocks, escaping, has_shape, is_dataflow
+from .branches import has_intermediates, outline
 from .reader import fields, plain
 from .sizes import Sizes
 from .spellings import SPELLINGS, can_spell
@@ -22,7 +24,7 @@ def write(program: Program) -> tvm.IRModule:
     program = spellable(program, can_spell)
     module = program.origin.module.clone() if program.origin else tvm.IRModule()
     names = {name: tvm.ir.GlobalVar(name) for name in program.functions}
-    writers = {name: _Writer(program, name, names) for name in program.functions}
+    writers = {name: _Writer(program, name, names, module) for name in program.functions}
     for name, writer in writers.items():
         relax.expr._update_type(names[name], writer.function_type())
         if program.origin:
@@ -35,8 +37,8 @@ def write(program: Program) -> tvm.IRModule:
 class _Writer:
     """Writes one function."""
 
-    def __init__(self, program: Program, name: str, names: dict[str, Any]) -> None:
-        self.program, self.name, self.names = program, name, names
+    def __init__(self, program: Program, name: str, names: dict[str, Any], module: Any) -> None:
+        self.program, self.name, self.names, self.module = program, name, names, module
         self.graph = graph = program.functions[name]
         self.sizes = Sizes(program.origin.sizes if program.origin else None)
         self.blocks = Blocks(relax.BlockBuilder())
@@ -73,6 +75,13 @@ class _Writer:
     def _branch(self, region: Graph, layout: Tree) -> Expr:
         outer, self.blocks = self.blocks, Blocks(self.blocks.builder)
         body = self._body(region, layout)
+        if has_intermediates(region):
+            taken = {*self.names, *(found.name_hint for found in self.module.get_global_vars())}
+            names = (f"{self.name}_branch{number}" for number in itertools.count())
+            name = next(name for name in names if name not in taken)
+            call = outline(body, all(node.pure for node in region.nodes), name, self.module)
+            self.blocks = Blocks(outer.builder)
+            body = self.blocks.finish(self.blocks.bind(call, "branch"))
         self.blocks = outer
         return body
 
@@ -140,7 +149,7 @@ class _Writer:
         ty = expr.ty
         if value.dtype == OBJECT or isinstance(ty, relax.ShapeType):
             return True
-        if not isinstance(ty, relax.TensorType) or not isinstance(ty.shape, relax.ShapeExpr):
+        if not has_shape(ty):
             return False
         return tuple(map(self.sizes.read, ty.shape.values)) == value.shape and ty.dtype is not None
 
