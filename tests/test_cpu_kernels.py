@@ -61,12 +61,10 @@ def attention(x):
     batch, length, _ = x.shape
     q, k, v = (
         op.transpose(
-            op.reshape(
-                matmul(x, weight(48, 48) if i else weight(48, 48)), shape=(batch, length, 4, 12)
-            ),
+            op.reshape(matmul(x, weight(48, 48)), shape=(batch, length, 4, 12)),
             axes=axes,
         )
-        for i, axes in enumerate([(0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3)])
+        for axes in [(0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3)]
     )
     mixed = matmul(op.softmax(matmul(q, k) * 0.002, axis=3), v)
     return op.reshape(op.transpose(mixed, axes=(0, 2, 1, 3)), shape=x.shape) + wide(x)

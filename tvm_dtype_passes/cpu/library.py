@@ -1,15 +1,17 @@
 """A compiled module, which runs here or is exported."""
 
+import contextlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import Error
+from ..files import replacing
 from ..ir.version import IR, to_numpy, to_tensor
 from .failures import tvm_errors
 from .target import why_foreign
@@ -21,6 +23,7 @@ else:
 
 # Takes TVM tensors, and returns one or nested sequences of them.
 Entry = Callable[..., Any]
+_STANDARD_ERROR = threading.Lock()
 
 
 class Library:
@@ -47,13 +50,21 @@ class Library:
         path = Path(path)
         if path.suffix != ".tar" and get_cc() is None:
             raise Error(f"can't export {path}: no C++ compiler (g++ or clang++) on PATH or in CXX")
-        with (
-            tvm_errors(f"can't export {path}"),
-            tempfile.TemporaryDirectory(dir=path.parent) as folder,
-        ):
-            draft = Path(folder, path.name)
+        with tvm_errors(f"can't export {path}"), replacing(path) as draft, _without_chatter():
             self._compiled.export_library(str(draft))
-            draft.replace(path)
+
+
+@contextlib.contextmanager
+def _without_chatter() -> Iterator[None]:
+    """Relax's C++ warns of each constant that it saves. Pass on only the rest of what is said."""
+    with _STANDARD_ERROR, tempfile.TemporaryFile() as said, open(os.dup(2), "wb") as terminal:
+        os.dup2(said.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(terminal.fileno(), 2)
+            said.seek(0)
+            terminal.writelines(line for line in said if b"Scope Saving:" not in line)
 
 
 def _flatten(result: Any) -> list[np.ndarray]:

@@ -11,9 +11,28 @@ from .relax_calls import RelaxCalls
 
 
 def pipeline(target: Any) -> Any:
-    return tvm.transform.Sequential(
-        [kernel_pass(target, RelaxCalls()), relax.get_pipeline("default_build")]
-    )
+    lower = tvm.transform.module_pass(_lower, opt_level=0, name="Lower")
+    return tvm.transform.Sequential([kernel_pass(target, RelaxCalls()), lower])
+
+
+def _lower(module: Any, context: Any) -> Any:
+    # TVM's plan has one branch use memory that only the other allocates.
+    disabled = ["StaticPlanBlockMemory"] if _has_branches(module) else []
+    with tvm.transform.PassContext(
+        context.opt_level,
+        list(context.required_pass),
+        [*context.disabled_pass, *disabled],
+        config=dict(context.config),
+    ):
+        return relax.get_pipeline("default_build")(module)
+
+
+def _has_branches(module: Any) -> bool:
+    kinds = set()
+    for function in module.functions.values():
+        if isinstance(function, relax.Function):
+            relax.analysis.post_order_visit(function, lambda expr: kinds.add(type(expr)))
+    return relax.If in kinds
 
 
 def build(module: Any, target: Any) -> Library:

@@ -99,9 +99,8 @@ def _graph_entry(factory: Any, names: list[str]) -> Entry:
     def entry(*inputs: Any) -> list[Any]:
         for slot, tensor in zip(slots, inputs, strict=True):
             if (slot.shape, slot.dtype) != (tensor.shape, tensor.dtype):
-                raise ValueError(
-                    f"expected {slot.dtype}{list(slot.shape)}, not {tensor.dtype}{list(tensor.shape)}"
-                )
+                wanted, got = (f"{x.dtype}{list(x.shape)}" for x in (slot, tensor))
+                raise ValueError(f"expected {wanted}, not {got}")
             slot.copyfrom(tensor)
         graph.run()
         return outputs

@@ -11,57 +11,18 @@ from tvm.relay.op._tensor import elemwise_shape_func
 from tvm.target import Target
 
 # Ops that are lowered to others before shapes matter (layer_norm, qnn.*) need no entry.
-_SHAPE_OF_FIRST_INPUT = [
-    "abs",
-    "acos",
-    "acosh",
-    "asin",
-    "asinh",
-    "atan",
-    "atanh",
-    "cos",
-    "cosh",
-    "erf",
-    "fixed_point_multiply",
-    "fixed_point_multiply_per_axis",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "log10",
-    "matrix_set_diag",
-    "nn.log_softmax",
-    "nn.lrn",
-    "reinterpret",
-    "reverse",
-    "reverse_sequence",
-    "sequence_mask",
-    "sign",
-    "sin",
-    "sinh",
-    "trilu",
-    "trunc",
-    "annotation.stop_fusion",
-]
-_SHAPE_OF_COMPUTE = [
-    "einsum",
-    "image.resize3d",
-    "nn.adaptive_avg_pool1d",
-    "nn.adaptive_avg_pool2d",
-    "nn.adaptive_avg_pool3d",
-    "nn.adaptive_max_pool1d",
-    "nn.adaptive_max_pool2d",
-    "nn.adaptive_max_pool3d",
-    "nn.avg_pool1d",
-    "nn.avg_pool3d",
-    "nn.conv3d_transpose",
-    "nn.depth_to_space",
-    "nn.max_pool1d",
-    "nn.max_pool3d",
-    "nn.space_to_depth",
-    "nn.upsampling",
-    "nn.upsampling3d",
-    "slice_like",
-]
+_SHAPE_OF_FIRST_INPUT = (
+    *("abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "isfinite"),
+    *("isinf", "isnan", "log10", "sign", "sin", "sinh", "trunc", "reinterpret", "trilu", "reverse"),
+    *("fixed_point_multiply", "fixed_point_multiply_per_axis", "matrix_set_diag", "nn.lrn"),
+    *("nn.log_softmax", "reverse_sequence", "sequence_mask", "annotation.stop_fusion"),
+)
+_SHAPE_OF_COMPUTE = (
+    *(f"nn.adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)),
+    *(f"nn.{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 3)),
+    *("einsum", "image.resize3d", "nn.conv3d_transpose", "nn.depth_to_space", "nn.space_to_depth"),
+    *("nn.upsampling", "nn.upsampling3d", "slice_like"),
+)
 
 
 def missing_attributes() -> Iterator[tuple[str, str, Any]]:

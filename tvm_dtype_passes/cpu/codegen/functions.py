@@ -57,7 +57,7 @@ def _at_most(code: Code, x: Expr, limit: float) -> Expr:
 
 
 def _exp(code: Code, x: Expr) -> Expr:
-    # What underflows is not computed: some CPUs take a hundred cycles over it, and masks are common.
+    # What underflows is not computed: that takes some CPUs a hundred cycles, and masks are common.
     vanishes = code.let(x < _like(x, -104))
     x = code.let(tir.Select(vanishes, _like(x, 0), _at_most(code, x, 89)))
     return tir.Select(vanishes, _like(x, 0), _exp_in_range(code, x))
