@@ -8,6 +8,7 @@ from tvm_dtype_passes.ir.version import IR, to_numpy, to_tensor
 
 if IR == "relay":
     from tvm import relay
+    from tvm.contrib import graph_executor
 else:
     from tvm import relax
 
@@ -49,11 +50,13 @@ def run_stock(module, *arrays, opt_level=3):
     """The outputs, flat, with none of our code in the build. Arrays take the inputs' dtypes."""
     inputs = ir.read(module).main.inputs
     tensors = [to_tensor(dtypes.convert(x, v.dtype)) for x, v in zip(arrays, inputs, strict=True)]
-    with tvm.transform.PassContext(opt_level=opt_level):
-        if IR == "relay":
-            machine = tvm.runtime.vm.VirtualMachine(relay.vm.compile(module, "llvm"), tvm.cpu())
-            return _flat(machine.run(*tensors))
+    if IR == "relax":
         return _flat(relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"](*tensors))
+    # With LLVM 22, TIR's common subexpressions get debug information that does not verify.
+    with tvm.transform.PassContext(opt_level=opt_level, config={"tir.disable_cse_tir": True}):
+        executor = graph_executor.GraphModule(relay.build(module, "llvm")["default"](tvm.cpu()))
+    executor.run(**{value.name: tensor for value, tensor in zip(inputs, tensors)})
+    return [to_numpy(executor.get_output(index)) for index in range(executor.get_num_outputs())]
 
 
 def _flat(result):

@@ -45,6 +45,12 @@ def test_samples_get_headroom():
     assert verdicts(source, samples=[{"x": np.full((4, 8), 17)}])["y"] == ("float32", "observed")
 
 
+def test_a_large_residual_stream_has_room_for_outliers():
+    source = model("h = Mul(x, k)  a = Add(x, h)  t = Tanh(a)  y = Add(a, t)", k=1000)
+    assert_right(source, {"x": X * bfloat16(50)}, samples=SAMPLES)
+    assert verdicts(source, samples=[{"x": X / bfloat16(8)}])["a"] == ("float16", "observed")
+
+
 def test_ranges_prove():
     assert verdicts(RESIDUAL, input_ranges={"x": (-0.1, 0.1)})["big"] == ("float16", "proved")
     assert verdicts(RESIDUAL, input_ranges={"x": (-9, 9)})["big"][0] == "float32"

@@ -46,9 +46,9 @@ def test_works_alone_before_a_stock_build(a_pass, module):
 
 
 def test_leaves_its_input_and_changes_nothing_the_second_time(a_pass, module):
-    before = tvm.ir.save_json(module)
+    before = str(module)
     once = a_pass(module)
-    assert tvm.ir.save_json(module) == before
+    assert str(module) == before
     assert a_pass(once).same_as(once)
 
 

@@ -31,7 +31,7 @@ def test_long_sums_do_not_stall(dtype):
             ops.sum(x),
             ops.max(ops.cumsum(x, 1)),
             matmul(x, const(np.ones((4096, 1)), dtype)),
-            ops.nn.conv2d(image, kernel),
+            ops.nn.conv2d(image, kernel, **({"kernel_size": 8} if IR == "relay" else {})),
             ops.mean(x),
             ops.nn.avg_pool2d(ops.reshape(x, (1, 1, 64, 64)), (64, 64)),
             ops.max(ops.nn.softmax(x)),

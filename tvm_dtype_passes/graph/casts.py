@@ -93,7 +93,7 @@ def _convert(value: Value, dtype: str, any_nan: bool) -> Value:
     if value.dtype == "bfloat16" and dtype != "float32":
         return _convert(cast(value, "float32"), dtype, any_nan)
     if dtype == "bool" and dtypes.is_float(value.dtype):
-        return ~op.equal(value, 0)  # TVM's own cast, and its `!=`, make NaN false
+        return op.not_equal(value, 0) | op.isnan(value)  # TVM's cast and `!=` make NaN false
     if value.dtype == "float64" and dtype == "float16":
         value = _round_to_float32_off_ties(value)
     if dtype == "bfloat16":

@@ -16,6 +16,7 @@ from ..graph import dims
 from ..graph.builder import append, constant
 from ..graph.graph import OBJECT, Node, Tree, Value, flatten
 from ..ops.signatures import SIGNATURES, signature
+from .version import view
 
 Attrs: TypeAlias = dict[str, Any]
 Row: TypeAlias = tuple[str, Callable[["Call"], Attrs]]
@@ -73,6 +74,18 @@ class Call:
         """The axes that an attribute names; None names them all."""
         named = range(self.x.rank) if self[key] is None else np.atleast_1d(self[key])
         return tuple(int(axis) % max(self.x.rank, 1) for axis in named)
+
+
+class Tensors:
+    """One value for each tensor, however many expressions hold it, so that it is converted once."""
+
+    def __init__(self) -> None:
+        self._values: dict[tuple[Any, ...], Value] = {}
+
+    def read(self, tensor: Any, name: str) -> Value:
+        array = view(tensor)
+        value = Value(array.dtype.name, array.shape, name, array, origin=tensor)
+        return self._values.setdefault((array.ctypes.data, value.dtype, value.shape), value)
 
 
 def _meaning(argument: Tree) -> Any:

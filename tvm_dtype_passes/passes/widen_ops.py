@@ -45,6 +45,7 @@ def mend(program: Program, only: Callable[[Node], bool] = lambda node: True) -> 
         if not (plan.retyped or plan.replaced):
             return program
         plan.dissolved = _widenings_at_outputs(program, plan)
+        _keep_statistics_wide(program, plan)
         program = plan.apply(program)
 
 
@@ -57,6 +58,16 @@ def _widenings_at_outputs(program: Program, plan: Plan) -> set[Node]:
         if node.op == "cast" and node.inserted and node.inputs[0].producer in plan.retyped
         if node.inputs[0].dtype in HALVES and node.output.dtype in ("float32", "float64")
     }
+
+
+def _keep_statistics_wide(program: Program, plan: Plan) -> None:
+    """Relay writes `std(x)` as `sqrt(variance(x, mean(x)))`, whose steps are no one's storage."""
+    for node in program.walk():
+        source = node.inputs[-1].producer if node.op in ("sqrt", "variance") else None
+        is_step = source and (source.op, node.op) in [("mean", "variance"), ("variance", "sqrt")]
+        if is_step and source in plan.retyped and node.output.dtype in HALVES:
+            plan.stored[node.inputs[-1]] = node.output.dtype  # its users take it as computed
+            plan.retyped[node] = Retyping(["float32"] * len(node.inputs), ["float32"])
 
 
 def _keep_constants_apart(program: Program) -> Program:

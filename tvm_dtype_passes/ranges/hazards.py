@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 
 from .. import dtypes
+from ..graph.casts import copied_operand, uncast
 from ..graph.graph import Node, Program, Value
 from ..ops.intervals import Interval
 from ..ops.signatures import NORMS, signature
@@ -66,6 +67,27 @@ def downstream(
     """The floats that `sources` reach along flows that `carries` allows, each with its source."""
     flows = (pair for pair in program.flows() if dtypes.is_float(pair[1].dtype) and carries(*pair))
     return spread(sources, flows)
+
+
+def residual_sums(program: Program) -> set[Value]:
+    """Sums of tensors of which one is itself such a sum, as along a transformer's layers."""
+    sums = {node.output for node in program.walk() if _adds_tensors(node)}
+    return {
+        value
+        for value in program.values()
+        if (node := uncast(value).producer) and _adds_tensors(node)
+        if any(uncast(term) in sums for term in node.inputs)
+    }
+
+
+def terms_of(program: Program, sums: Iterable[Value]) -> set[Value]:
+    """The sums, and all that is added up to them."""
+    passing = (n for n in program.walk() if _adds_tensors(n) or copied_operand(n) is not None)
+    return set(spread(sums, ((node.output, value) for node in passing for value in node.inputs)))
+
+
+def _adds_tensors(node: Node) -> bool:
+    return node.op == "add" and all(uncast(value).constant is None for value in node.inputs)
 
 
 def reachable_overflows(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .. import dtypes
 from ..graph.casts import uncast
 from ..graph.graph import Program, Value
-from ..ops.intervals import Interval
+from ..ops.intervals import ZERO, Interval
 from ..ops.signatures import signature
 from . import hazards
 from .calibration import Observations
@@ -14,6 +14,8 @@ from .magnitudes import FLOAT16_MAX, FLOAT16_NORMAL, imprecise_share, measure
 from .propagation import propagate
 
 HEADROOM = 4  # how far an input may take a tensor beyond what the samples showed
+# Rare tokens give a residual stream far larger outliers: in flan-t5-small, 50 times the usual.
+RESIDUAL_HEADROOM = 64
 
 
 class Decision(NamedTuple):
@@ -75,6 +77,13 @@ class _Judge:
             ]
             for value, source in hazards.downstream(program, sources, carries).items()
         }
+        large_sums = [
+            value
+            for value in hazards.residual_sums(program).difference(self.guarded)
+            if self.seen.ranges.get(value, ZERO).peak * RESIDUAL_HEADROOM > FLOAT16_MAX
+        ]
+        for value in hazards.terms_of(program, large_sums):
+            self.guarded.setdefault(value, "part of a large residual sum, where outliers gather")
         for value in hazards.sensitive(program, self.bounds, signed=False):
             self.guarded.setdefault(value, "its underflow could overflow a later op")
         for value in hazards.reachable_overflows(program, self.bounds, input_ranges):

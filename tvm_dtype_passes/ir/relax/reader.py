@@ -10,7 +10,7 @@ from ...graph import dims
 from ...graph.builder import Builder, append, op
 from ...graph.graph import OBJECT, Graph, Node, Program, Tree, Value, flatten, name_values
 from .. import version
-from ..reading import Attrs, Call, Literal, Origin, layout_of, name_in, read_call
+from ..reading import Attrs, Call, Literal, Origin, Tensors, layout_of, name_in, read_call
 from ..writing import output_names
 from .rows import PINNED, ROWS
 from .sizes import Sizes
@@ -63,6 +63,7 @@ class _Reader:
     def __init__(self, sizes: Sizes, functions: set[str]) -> None:
         self.sizes, self.functions = sizes, functions
         self.bound: dict[Any, Tree] = {}
+        self.constants = Tensors()
 
     def function(self, function: Any) -> Graph:
         with Builder() as builder:
@@ -127,8 +128,7 @@ class _Reader:
                 item.name = name_in(expr) or item.name
             return item
         if (tensor := version.relax_constant_data(expr)) is not None:
-            array = version.view(tensor)
-            return Value(array.dtype.name, array.shape, name_in(expr), array, origin=tensor)
+            return self.constants.read(tensor, name_in(expr))
         if isinstance(expr, relax.Function):
             raise Error("a Relax function is defined inside another: run LambdaLift first")
         if isinstance(expr, tvm.ir.GlobalVar) and expr.name_hint in self.functions:

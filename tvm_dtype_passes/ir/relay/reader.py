@@ -11,8 +11,7 @@ from ...graph import dims
 from ...graph.builder import Builder, append
 from ...graph.graph import Graph, Node, Program, Tree, Value, flatten, name_values, nest
 from ...ops.signatures import signature
-from .. import version
-from ..reading import Attrs, Call, layout_of, name_in, read_call
+from ..reading import Attrs, Call, Tensors, layout_of, name_in, read_call
 from ..writing import output_names
 from .inference import infer_types, result_type, tensor_type
 from .rows import PINNED, ROWS
@@ -80,6 +79,7 @@ class _Reader:
         self.module, self.typed = module, typed
         self.graphs: dict[str, Graph] = {}
         self.names: dict[Any, str] = {}  # of the functions that were read, or are being read
+        self.constants = Tensors()
         self.fixed: set[Value] = set()  # computed from constants alone
 
     def function(self, name: str, function: Any, captured: list[Any], lets: dict[Any, Any]) -> str:
@@ -129,8 +129,7 @@ class _FunctionReader:
         if isinstance(expr, relay.Call):
             return self._call(expr)
         if isinstance(expr, relay.Constant):
-            array = version.view(expr.data)
-            value = Value(array.dtype.name, array.shape, name_in(expr), array, origin=expr.data)
+            value = self.reader.constants.read(expr.data, name_in(expr))
             self.reader.fixed.add(value)
             return value
         if isinstance(expr, relay.Tuple):
