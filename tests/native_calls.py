@@ -25,6 +25,10 @@ def each(names, call):
     return {name: lambda x, y, f=name: call(native(f), x, y) for name in names if name in ROWS}
 
 
+def is_float(x):
+    return dtypes.is_float(str((x.type_annotation if IR == "relay" else x.ty).dtype))
+
+
 def flat(x, *shape):
     return ops.reshape(x, shape)
 
@@ -74,20 +78,21 @@ BINARY = (
 )
 UNARY = (
     *signatures.ROUNDINGS,
-    *signatures.FUNCTIONS,
     *signatures.TESTS,
     *("negative", "abs", "sign", "square", "logical_not", "bitwise_not", "zeros_like", "ones_like"),
     *("nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softplus", "nn.softmax"),
     *("nn.log_softmax", "nn.batch_flatten", "nn.global_avg_pool2d", "nn.global_max_pool2d"),
     *("flatten", "squeeze", "transpose", "permute_dims", "copy", "tril", "triu", "sort", "argsort"),
 )
-INDICES = np.array([[[[3, 0], [1, 2]]]])
 
 CALLS = {
     **each(UNARY, lambda f, x, y: f(x)),
+    **each(signatures.FUNCTIONS, lambda f, x, y: f(x if is_float(x) else y)),
+    **each("variance std", lambda f, x, y: f(x if is_float(x) else y, 3)),
     **each(BINARY, lambda f, x, y: f(x, y)),
-    **each("sum prod mean max min variance std argmax argmin all any", lambda f, x, y: f(x, 3)),
-    **each("cumsum cumprod flip reverse expand_dims", lambda f, x, y: f(x, 2)),
+    **each("sum prod mean max min argmax argmin all any", lambda f, x, y: f(x, 3)),
+    **each("flip reverse expand_dims", lambda f, x, y: f(x, 2)),
+    **each("cumsum cumprod", lambda f, x, y: f(x, 2, exclusive=False)),
     **each("concat concatenate stack", lambda f, x, y: f([x, y], 1)),
     **each("nn.leaky_relu nn.leakyrelu", lambda f, x, y: f(x, 0.1)),
     **each("nn.prelu nn.bias_add", lambda f, x, y: f(x, channels(y))),
@@ -95,8 +100,8 @@ CALLS = {
     **each("nn.batch_matmul", lambda f, x, y: f(flat(x, 2, 4, 4), flat(y, 2, 4, 4))),
     **each("nn.rms_norm", lambda f, x, y: f(x, row(y))),
     **each("nn.upsampling", lambda f, x, y: f(x, 2, 2)),
-    **each("gather", lambda f, x, y: f(x, 3, const(INDICES))),
-    **each("gather_elements", lambda f, x, y: f(x, const(INDICES), 3)),
+    **each("gather", lambda f, x, y: f(flat(x, 2, 16), 1, const([[3, 0], [1, 2]]))),
+    **each("gather_elements", lambda f, x, y: f(flat(x, 2, 16), const([[3, 0], [1, 2]]), 1)),
     **each("trilu", lambda f, x, y: f(x, 1)),
     **each("eye_like", lambda f, x, y: f(flat(x, 4, 8))),
     **windows(1),
@@ -108,7 +113,7 @@ CALLS = {
     "gather_nd": lambda x, y: ops.gather_nd(flat(x, 8, 4), const([[1, 3], [2, 0]])),
     "linear resize": lambda x, y: ops.image.resize2d(y, (8, 8)),
     "matmul": lambda x, y: matmul(flat(x, 8, 4), flat(y, 4, 8)),
-    "nn.batch_norm": lambda x, y: nn.batch_norm(x, *[channels(y)] * 4, 1)[0],
+    "nn.batch_norm": lambda x, y: nn.batch_norm(x if is_float(x) else y, *[channels(y)] * 4, 1)[0],
     "nn.layer_norm": lambda x, y: nn.layer_norm(x, row(y), row(y), -1),
     "nn.pad": lambda x, y: pad(x, [(0, 0), (0, 0), (1, 0), (0, 2)], 1),
     "repeat": lambda x, y: ops.repeat(x, 2, 1),
@@ -130,6 +135,13 @@ else:
     CALLS["nn.instance_norm"] = lambda x, y: nn.instance_norm(x, *[channels(y)] * 2, 1, [2, 3])
 
 
+def is_defined(name, dtype):
+    """False where the op has no meaning, or no result that an integer holds."""
+    if name in signatures.BITS:
+        return not dtypes.is_float(dtype)
+    return dtypes.is_float(dtype) or name not in ("asin", "acos", "atanh")
+
+
 def operands(dtype):
     """`x` has both signs, and integers reach their limits. `y` is small and positive."""
     rng = np.random.default_rng(0)
@@ -141,4 +153,4 @@ def operands(dtype):
         return {"x": x.astype(dtype), "y": y.astype(dtype)}
     x = (rng.permutation(32).reshape(SHAPE) - 12).astype(dtype)
     x[0, 1, 3, 2:] = dtypes.limits(dtype)
-    return {"x": x, "y": rng.integers(1, 7, SHAPE).astype(dtype)}
+    return {"x": x, "y": rng.integers(1, 5, SHAPE).astype(dtype)}

@@ -12,7 +12,7 @@ from .errors import Error
 from .graph import dims
 from .graph.graph import OBJECT, Graph, Node, Program, Value
 from .ops.kernels import KERNELS
-from .ops.signatures import signature
+from .ops.signatures import FRACTIONAL, signature
 
 Sizes: TypeAlias = dict[dims.Symbol, int]
 RunOpaque: TypeAlias = Callable[[Node, list[np.ndarray], Sizes], Sequence[np.ndarray]]
@@ -110,12 +110,14 @@ def compute(node: Node, operands: Sequence[np.ndarray], sizes: Sizes) -> list[np
     if kind == "product" or node.op in ("cumsum", "cumprod"):  # these compute as their result
         dtype = "float64" if dtypes.is_float(node.output.dtype) else node.output.dtype
         operands = [dtypes.convert(operand, dtype) for operand in operands]
+    elif node.op in FRACTIONAL:
+        operands = [dtypes.convert(operand, "float64") for operand in operands]
     elif node.op not in ("take", "transpose", "reshape"):  # no wide copy of a whole table
         operands = [dtypes.widen(operand) for operand in operands]
     attrs = {key: dims.substitute(attr, sizes) for key, attr in node.attrs.items()}
     try:
         results = KERNELS[node.op](*operands, **attrs)
-    except (Error, ValueError, IndexError) as error:
+    except (Error, IndexError, TypeError, ValueError) as error:
         raise Error(f"{node}: {error}") from error
     arrays = map(np.asarray, results if isinstance(results, tuple) else [results])
     return [_as_kind_of(array, value.dtype) for array, value in zip(arrays, node.outputs)]

@@ -231,6 +231,12 @@ def _one_hot(node: Node, indices: Value, on: Value, off: Value) -> Value:
     return op.where(op.equal(indices, _index(shape, axis)), cast(on, dtype), cast(off, dtype))
 
 
+def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
+    offset = scalar(node.attrs["offset"]) if k is None else cast(k, "int64")
+    above = _index(x.shape, x.rank - 1) - _index(x.shape, x.rank - 2)
+    return op.where(above >= offset if node.attrs["upper"] else above <= offset, x, 0)
+
+
 def _eye(node: Node) -> Value:
     rows, columns = (_index(node.attrs["shape"], axis) for axis in (0, 1))
     return op.equal(rows + scalar(node.attrs["k"]), columns)
@@ -280,6 +286,7 @@ DEFINITIONS: dict[str, Definition] = {
     "slice": _slice,
     "one_hot": _one_hot,
     "eye": _eye,
+    "trilu": _trilu,
     "arange": _arange,
     "mean": _mean_of_integers,
     "power": _power_of_integers,

@@ -52,6 +52,11 @@ TESTS = ("isnan", "isinf", "isfinite")
 LOGIC = ("logical_not", "logical_and", "logical_or", "logical_xor")
 BITS = ("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")
 NORMS = ("layer_norm", "rms_norm", "instance_norm", "group_norm")
+# On integers these compute in float64, and the result is truncated.
+FRACTIONAL = (
+    *("variance", "std", "avg_pool", "adaptive_avg_pool", "softmax", "log_softmax", "softplus"),
+    *("leaky_relu", "batch_norm", *NORMS, *FUNCTIONS),
+)
 
 _BOOL, _DECLARED = ("bool",), ("declared",)
 

@@ -5,12 +5,13 @@ import itertools
 from collections.abc import Iterable
 
 from .. import dtypes
-from ..dtypes import FLOATS, HALVES, INTEGERS
+from ..dtypes import FLOATS, HALVES, INTEGERS, SIGNED
+from ..errors import Error
 from ..graph.graph import Node, Value
 from .signatures import (
     BITS,
     COMPARISONS,
-    FUNCTIONS,
+    FRACTIONAL,
     LOGIC,
     NORMS,
     SIGNATURES,
@@ -19,6 +20,7 @@ from .signatures import (
 )
 
 DEFINED = "defined"  # by simpler ops, in `definitions.py`
+REFUSED = "refused"
 
 _NARROW = ("bool", "int8", "int16", "uint8", "uint16")
 _SORTS = ("sort", "argsort", "topk")
@@ -34,22 +36,23 @@ _ROUNDED_ONCE = (
     *COMPARISONS,
     *TESTS,
 )
-_FRACTIONAL = (
-    *("variance", "std", "avg_pool", "adaptive_avg_pool", "softmax", "log_softmax", "softplus"),
-    *("leaky_relu", "batch_norm", *NORMS, *FUNCTIONS),
-)
 
-# Ops, dtypes, and the remedy: a dtype to compute in, or DEFINED. None says that TVM is right.
-# The first row that matches holds.
+# Ops, dtypes, and the remedy: a dtype to compute in, DEFINED or REFUSED. None says that
+# TVM is right. The first row that matches holds.
 _REMEDIES: list[tuple[Iterable[str], Iterable[str], str | None]] = [
     (_COPIES, dtypes.ALL, None),
     (("max", "min", "argmax", "argmin"), FLOATS, DEFINED),  # TVM misses infinities and NaN
     (("softplus",), FLOATS, DEFINED),
+    (("trilu",), HALVES, DEFINED),  # Relay cannot fuse it with a cast
+    (("floor_mod",), (*FLOATS, *SIGNED), DEFINED),
+    (("floor_divide",), SIGNED, DEFINED),
+    (BITS, FLOATS, REFUSED),
+    ((*LOGIC, "all", "any"), (*FLOATS, *INTEGERS), "bool"),
     ((*_MOVES, *_ROUNDED_ONCE), ("float16",), None),
     (SIGNATURES, HALVES, "float32"),
     (NORMS, ("float64",), DEFINED),
     (("mean", "power"), INTEGERS, DEFINED),
-    (_FRACTIONAL, (*INTEGERS, "bool"), "float64"),
+    (FRACTIONAL, (*INTEGERS, "bool"), "float64"),
     (_SORTS, _NARROW, "int32"),
     (_SORTS, ("uint32",), "int64"),
     (_SORTS, ("uint64",), DEFINED),
@@ -95,6 +98,8 @@ def working_dtypes(node: Node) -> tuple[list[str], list[str]]:
 
     def working(dtype: str) -> str:
         found = remedy(node.op, dtype)
+        if found == REFUSED:
+            raise Error(f"{node} has no meaning on {dtype}")
         return found if found and found != DEFINED else dtype
 
     def operand(dtype: str, role: str) -> str:

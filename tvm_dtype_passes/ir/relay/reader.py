@@ -46,7 +46,9 @@ def _is_ordinary(function: Any) -> bool:
 
 
 def fields(attrs: Any) -> Attrs:
-    return {str(key): getattr(attrs, key) for key in attrs.keys()} if attrs is not None else {}  # noqa: SIM118
+    # Not `attrs.keys()`, since some kinds have no Python class.
+    infos = () if attrs is None else tvm.ir.Attrs.list_field_info(attrs)
+    return {str(info.name): getattr(attrs, info.name) for info in infos}
 
 
 def plain(item: Any) -> Any:

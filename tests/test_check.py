@@ -1,0 +1,103 @@
+import json
+
+import numpy as np
+import pytest
+from modules import IR, build, ops
+from onnx_models import assert_close, bfloat16, noise, parse
+
+import tvm_dtype_passes as dp
+from tvm_dtype_passes.comparison import compare
+
+X = noise(4, 8, dtype="bfloat16")
+SAMPLES = [{"x": X}]
+
+
+def model(body, **constants):
+    constants = {name: np.asarray(array).astype(bfloat16) for name, array in constants.items()}
+    return parse(f"(bfloat16[4,8] x) => (y) {{ {body} }}", **constants)
+
+
+@pytest.mark.parametrize(
+    ("source", "x", "name", "cause"),
+    [
+        (model("a = Neg(x)  big = Mul(a, k)  y = Div(big, k)", k=1000), X * 256, "big", "overflow"),
+        (
+            model("big = Mul(x, k)  scaled = Div(big, m)  y = Tanh(scaled)", k=1000, m=6e4),
+            np.full((4, 8), 70),
+            "big",
+            "overflow",
+        ),
+        (
+            model("small = Mul(x, k)  a = Mul(small, m)  y = Mul(a, m)", k=2**-8, m=2**4),
+            X * 2**-14,
+            "small",
+            "underflow",
+        ),
+    ],
+    ids=["overflow", "an overflow that leaves the output finite", "underflow"],
+)
+def test_names_the_first_bad_tensor_and_its_remedy_works(source, x, name, cause):
+    check = dp.compile(source, samples=SAMPLES).check({"x": x})
+    assert not check
+    assert (check.first_divergence.name, check.first_divergence.cause) == (name, cause)
+    assert f"Add these feeds to samples, or pass keep_float32=['{name}']" in str(check)
+    assert dp.compile(source, samples=[*SAMPLES, {"x": x}]).check({"x": x}).ok
+
+
+def test_tolerances_follow_the_dtypes_and_can_be_overridden():
+    source = model("h = MatMul(x, w)  y = Tanh(h)", w=noise(8, 8))
+    models = [dp.compile(source, samples=SAMPLES, bf16=to) for to in ("float32", "float16", "keep")]
+    checks = [compiled.check({"x": X}) for compiled in models]
+    assert all(checks)
+    assert all(check.first_divergence is None for check in checks)
+    wide, half, kept = (check.outputs["y"].tolerance for check in checks)
+    assert wide < 1e-4 < half < 1e-2 < kept
+    strict = models[1].check({"x": X}, rtol=1e-7)
+    assert (strict.ok, strict.first_divergence.cause) == (False, "rounding")
+    assert models[1].check({"x": X}, rtol=0, atol=0.01).ok
+    with pytest.raises(dp.Error, match="rtol must be"):
+        models[1].check({"x": X}, rtol=-1)
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "ok"),
+    [
+        ([2**60], [2**60 + 1], False),
+        ([np.nan], [1.0], False),
+        ([1.0], [np.inf], False),
+        ([np.nan, -np.inf], [np.nan, -np.inf], True),
+        ([-3e38, 5.0], [-3e38, 1.0], False),
+        ([1e-9], [2e-9], False),
+    ],
+)
+def test_what_counts_as_equal(got, want, ok):
+    assert compare(np.array(got), np.array(want), 0.01, None).ok == ok
+
+
+def test_evaluate_rounds_only_at_the_models_casts():
+    source = parse("(float16[1] x) => (y, z) { y = Mul(x, x)  z = Cast<to=16>(y) }")
+    assert [x.item() for x in dp.evaluate(source, {"x": [301]}).values()] == [90601, 90624]
+    assert dp.evaluate(source, {"x": [301]}, rounded=True)["y"].item() == np.inf
+
+
+def test_an_opaque_op_is_named_until_it_is_taught(monkeypatch):
+    from tvm_dtype_passes.ops import intervals, kernels
+
+    def shuffle(x):
+        return ops.nn.depth_to_space(x, 2) if IR == "relay" else ops.nn.pixel_shuffle(x, 2)
+
+    x = noise(1, 4, 1, 1, dtype="bfloat16")
+    module, options = build(shuffle, x=x), {"input_ranges": {"x": (-9, 9)}, "unproven": "float32"}
+    compiled = dp.compile(module, **options)
+    assert_close(compiled.run({"x": x}).values(), [x.reshape(1, 1, 2, 2)])
+    (name,) = compiled.check({"x": x}).unchecked
+    assert name == {"relay": "relay.nn.depth_to_space", "relax": "relax.nn.pixel_shuffle"}[IR]
+    assert compiled.report.outputs == {"output_0": "float32"}
+
+    for table in kernels.KERNELS, intervals.RULES:  # so that the test leaves no row behind
+        monkeypatch.setitem(table, name, None)
+    dp.register_op(name, kernel=lambda x, **_: x.reshape(1, 1, 2, 2), bounds=lambda x, **_: x)
+    compiled = dp.compile(module, **options)
+    assert compiled.report.outputs == {"output_0": "float16"}
+    result = json.loads(compiled.check({"x": x}).to_json())
+    assert (result["ok"], result["unchecked"]) == (True, [])

@@ -1,0 +1,119 @@
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import tvm
+from onnx_models import bfloat16, noise, parse
+
+from tvm_dtype_passes.cli import main
+
+X, IDS = noise(2, 4, dtype="bfloat16"), np.array([2, 0])
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder with a model and feeds, and gives its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    text = """(bfloat16[n,4] x, int64[n] ids) => (y) {
+        rows = Gather(table, ids)  big = Mul(x, k)  back = Div(big, k)  y = Add(back, rows)
+    }"""
+    onnx.save(parse(text, table=noise(3, 4, dtype="bfloat16"), k=bfloat16(1024)), "m.onnx")
+    np.savez("a.npz", x=X, ids=IDS)
+    np.savez_compressed("large.npz", x=X.astype("float32") * 512, ids=IDS)
+    np.save("x.npy", X)
+    np.save("ids.npy", IDS)
+    Path("sets/test_data_set_0").mkdir(parents=True)
+    for position, array in enumerate([X, IDS]):
+        tensor = onnx.numpy_helper.from_array(array)
+        onnx.save_tensor(tensor, f"sets/test_data_set_0/input_{position}.pb")
+    return lambda line: (main(line.split()), *capsys.readouterr())
+
+
+def test_help_has_examples_and_imports_no_tvm():
+    command = [sys.executable, "-X", "importtime", "-m", "tvm_dtype_passes", "check", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "tvm-dtype-passes check t5.onnx" in result.stdout
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"tvm", "numpy"}
+
+
+def test_demo(run):
+    status, out, _ = run("demo")
+    assert status == 0
+    assert out.index("scores: nan") < out.index("became float32") < out.index("NumPy passed")
+
+
+@pytest.mark.parametrize(
+    "samples", ["a.npz", "x.npy ids.npy", "ids=ids.npy x=x.npy", "sets", "sets/test_data_set_0"]
+)
+def test_every_kind_of_file_gives_the_same_ranges(run, samples):
+    status, out, err = run(f"explain m.onnx --json --samples {samples}")
+    ranges = {tensor["name"]: tensor["range"] for tensor in json.loads(out)["tensors"]}
+    assert (status, ranges["x"]) == (0, {"low": float(X.min()), "high": float(X.max())})
+    assert "warning" not in err
+
+
+def test_compile_writes_a_library(run):
+    options = "--input-ranges x=-8,8 --inputs x=fp32 --outputs FP32 --shapes x=2,4"
+    status, out, _ = run(f"compile m.onnx -o m.so --json {options}")
+    report = json.loads(out)
+    assert (status, report["inputs"]["x"], report["outputs"]) == (0, "float32", {"y": "float32"})
+    assert tvm.runtime.load_module("m.so") is not None
+
+
+def test_a_failed_check_exits_1(run):
+    status, out, _ = run("check m.onnx --samples a.npz --feeds a.npz large.npz --json")
+    assert (status, json.loads(out)["first_divergence"]["name"]) == (1, "big")
+
+
+def test_check_makes_feeds_and_says_so(run):
+    status, out, err = run("check m.onnx")
+    assert (status, "passed" in out) == (0, True)
+    assert "seeded random" in err
+    assert "warning: 4 tensors are assumed" in err
+
+
+def test_explain_writes_a_page(run):
+    assert run("explain m.onnx --samples large.npz --html m.html")[0] == 0
+    page = Path("m.html").read_text("utf-8")
+    assert ">big</td>" in page
+    assert "data:image/png" in page
+
+
+class Touches:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("explain nothing.onnx", "nothing.onnx"),
+        ("explain m.onnx --outputs float99", "unknown dtype 'float99'"),
+        ("explain m.onnx --outputs z=half", "the outputs are 'y'"),
+        ("explain m.onnx --samples nothing.npz", "can't read nothing.npz"),
+        ("explain m.onnx --samples x.npy", "the input 'ids' is missing"),
+        ("explain m.onnx --samples objects.npy", "objects.npy is not an .npy file of numbers"),
+        ("explain m.onnx --samples objects.npz", "objects.npz is not an .npz file of numbers"),
+        ("explain m.onnx --samples pickle.npz", "pickle.npz is not an .npz file"),
+        ("explain m.onnx --samples .", "can't read input_0.pb"),
+        ("compile m.onnx -o no/m.so", "there is no folder no"),
+        ("compile m.onnx -o m.onnx", "that is the model"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(run, line, message):
+    np.save("objects.npy", np.array([Touches()]))
+    np.savez("objects.npz", x=np.array([Touches()]))
+    Path("pickle.npz").write_bytes(pickle.dumps(Touches()))
+    status, out, err = run(line)
+    (error,) = (text for text in err.splitlines() if not text.endswith("..."))
+    assert (status, out) == (2, "")
+    assert error.startswith("error: ")
+    assert message in error
+    assert not Path("unpickled").exists()

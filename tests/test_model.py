@@ -1,0 +1,128 @@
+"""What `Model.run` takes and returns."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from modules import build, dtypes_in, ops
+from onnx_models import assert_close, assert_identical, bfloat16, noise, parse
+
+import tvm_dtype_passes as dp
+from tvm_dtype_passes import dtypes
+from tvm_dtype_passes.ir.version import to_tensor
+
+W = noise(8, 3, dtype="bfloat16")
+SYMBOLIC = parse(
+    '(bfloat16[batch,length,8] "input:0") => ("a/b.1") { "a/b.1" = MatMul("input:0", w) }', w=W
+)
+
+
+@pytest.fixture(scope="module")
+def every_dtype():
+    """Reverses an input of each dtype, which is named after it."""
+    feeds = {dtype: np.array([1, 0], dtype) for dtype in dtypes.ALL}
+    module = build(lambda *xs: tuple(ops.take(x, ops.argsort(xs[2]), 0) for x in xs), **feeds)
+    model = dp.compile(module, bf16="keep")
+
+    def run(dtype, data):
+        return model.run(feeds | {dtype: data})[f"output_{dtypes.ALL.index(dtype)}"]
+
+    return run
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL)
+def test_every_dtype_crosses_whole(every_dtype, dtype):
+    limits = np.array(dtypes.limits(dtype)[::-1], dtype)
+    assert_identical([every_dtype(dtype, limits)], [limits[::-1]])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [1.5, 2],
+        np.float32([1.5, 2.001]),
+        np.float16([1.5, 9, 2])[::2],
+        np.array([1.5, 2], ">f4"),
+        np.array([1.5, 2], bfloat16).view("V2"),
+        to_tensor(np.array([1.5, 2], bfloat16)),
+    ],
+    ids=["list", "float32", "view", "big-endian", "as NumPy saves it", "DLPack"],
+)
+def test_feeds_convert_by_value(every_dtype, data):
+    assert every_dtype("bfloat16", data).tolist() == [2, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "data", "message"),
+    [
+        ("float16", [1, 1e6], "'float16' is float16, which cannot hold 1000000"),
+        ("uint8", [1, -1], "cannot hold -1"),
+        ("int32", [1, 0.5], "cannot hold 0.5"),
+        ("int64", [1, np.nan], "cannot hold nan"),
+        ("bool", [1, 2], "cannot hold 2"),
+        ("bfloat16", np.uint16([1, 2]), "its bits or its numbers"),
+        ("int8", ["a", "b"], "cannot take data of"),
+        ("int8", [[1], [1, 2]], "is not an array"),
+        ("int8", [1, 2, 3], r"takes the shape \(2,\), not \(3,\)"),
+        ("other", [1, 2], "no input 'other'"),
+    ],
+)
+def test_bad_feeds(every_dtype, dtype, data, message):
+    with pytest.raises(dp.Error, match=message):
+        every_dtype(dtype, data)
+
+
+def test_threads_share_a_model_and_results_are_their_own():
+    model = dp.compile(parse("(int32 x) => (y) { y = Add(x, x) }"))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda number: model.run({"x": number})["y"], range(200)))
+    assert results == list(range(0, 400, 2))
+
+
+@pytest.mark.parametrize("options", [{}, {"bf16": "keep"}, {"keep_io": True}])
+def test_one_model_takes_any_size(options):
+    model = dp.compile(SYMBOLIC, input_ranges={"input:0": (-9, 9)}, **options)
+    for shape in (1, 1, 8), (3, 5, 8):
+        x = noise(*shape, dtype="bfloat16")
+        got = model.run({"input:0": x})["a/b.1"]
+        assert got.dtype == ("bfloat16" if options else "float16")
+        assert_close([got], [dtypes.widen(x) @ dtypes.widen(W)])
+    assert model.check({"input:0": x}).ok
+
+
+@pytest.mark.parametrize("read", [lambda proto: proto, dp.from_onnx], ids=["ONNX", "IRModule"])
+def test_shapes_fix_symbolic_sizes(read):
+    model = dp.compile(read(SYMBOLIC), bf16="float32", shapes={"input:0": (2, 4, 8)})
+    assert dtypes_in(model.module) == {"float32"}
+    assert model.run({"input:0": noise(2, 4, 8)})["a/b.1"].shape == (2, 4, 3)
+    with pytest.raises(dp.Error, match=r"takes the shape \(2, 4, 8\)"):
+        model.run({"input:0": noise(2, 5, 8)})
+
+
+def test_inputs_that_share_a_size_must_agree():
+    model = dp.compile(parse("(float[n] a, float[n] b) => (y) { y = Add(a, b) }"))
+    with pytest.raises(dp.Error, match=r"'b' takes the shape \(n,\), which is \(2,\) here"):
+        model.run({"a": [1, 2], "b": [1]})
+
+
+def test_a_token_past_the_table_is_an_error():
+    model = dp.compile(parse("(int64[1] ids) => (y) { y = Gather(w, ids) }", w=W))
+    with pytest.raises(dp.Error, match="'ids' indexes 8 rows, and holds 8"):
+        model.run({"ids": [8]})
+
+
+def test_an_overflow_warns_once():
+    source = parse("(bfloat16[1] x) => (y) { y = Mul(x, x) }")
+    model = dp.compile(source, samples=[{"x": [2]}])
+    with pytest.warns(dp.RangeWarning, match=r"'y' holds inf or NaN.*model\.check"):
+        model.run({"x": [1000]})
+    with warnings.catch_warnings(action="error"):
+        model.run({"x": [1000]})
+    with pytest.raises(dp.Error, match="it was bfloat16, and stays wide if samples"):
+        model.run({"x": [1e6]})
+
+
+def test_what_is_no_model_is_named():
+    with pytest.raises(dp.Error, match="not a dict"):
+        dp.compile({})
