@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import tvm
 
 from ... import dtypes
 from ...graph import dims
@@ -114,7 +115,7 @@ class Code:
     def allocate(self, dtype: str, count: int | Expr, name: str) -> Any:
         """A small array of a fixed size lies on the stack, and any other in TVM's workspace."""
         array = tir.decl_buffer([integer(count)], dtype, name)
-        small = isinstance(count, int) and count <= _MOST_ON_STACK
+        small = isinstance(array.shape[0], tir.IntImm) and array.shape[0].value <= _MOST_ON_STACK
         notes = {"disable_lower_builtin": tir.IntImm("bool", 1)} if small else {}
         if IR == "relay":
             fields = array.data, dtype, array.shape, tir.const(True)
@@ -156,15 +157,25 @@ class Code:
     def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
         return self._block(lambda body: tir.IfThenElse(condition, body, None))
 
+    def apart(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Make the block a function of its own, which has all the registers to itself."""
+        label = tir.StringImm(name) if IR == "relay" else tvm.ir.StringImm(name)
+        return self._block(lambda body: tir.AttrStmt(integer(0), "compute_scope", label, body))
+
+    def part(self, total: Expr, parts: Expr, number: Expr) -> tuple[Expr, Expr]:
+        """The start and the end of one of some nearly equal parts."""
+        start, stop = (self.let(tir.truncdiv(total * (number + n), parts)) for n in (0, 1))
+        return start, stop
+
     @contextlib.contextmanager
-    def share(self, tasks: Expr, parallel: bool) -> Iterator[tuple[Expr, Expr]]:
+    def share(self, tasks: Expr, worthwhile: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Run the block once in each thread, with the start and the end of its tasks."""
-        if not parallel:
+        if isinstance(worthwhile, tir.IntImm) and not worthwhile.value:
             yield integer(0), tasks
             return
         threads = convert(self.let(tir.call_packed("runtime.NumThreads"), "threads"), "int64")
         with self.loop(0, threads, "PARALLEL") as thread:
-            start, stop = (self.let(tir.truncdiv(tasks * (thread + n), threads)) for n in (0, 1))
+            start, stop = self.part(tasks, threads, thread)
             with self.when(start < stop):
                 yield start, stop
 

@@ -41,24 +41,23 @@ class Emitter:
         if not axes:
             yield point
         elif len(axes) == 1 and vectorize:
-            axis, size = axes[0]
-            if not isinstance(size, int) or size >= self.cpu.lanes:
-                with self.code.loop(0, self.code.size(size // self.cpu.lanes)) as number:
-                    yield point.vector(axis, number * self.cpu.lanes, self.cpu.lanes)
-            yield from self.remainder(point, axis, size)
+            (axis, size), lanes = axes[0], self.cpu.stride
+            if size // lanes != 0:
+                with self.code.loop(0, self.code.size(size // lanes)) as number:
+                    yield point.vector(axis, number * lanes, lanes)
+            yield from self.remainder(point, axis, size, lanes)
         else:
             with self.code.loop(0, self.code.size(axes[0][1])) as position:
                 yield from self.points(point.at({axes[0][0]: position}), axes[1:], vectorize)
 
-    def remainder(self, point: Point, axis: int, size: Dim) -> Iterator[Point]:
-        """What whole vectors leave of an axis: one shorter vector, or else one of each length."""
-        lanes = self.cpu.lanes
+    def remainder(self, point: Point, axis: int, size: Dim, lanes: int) -> Iterator[Point]:
+        """What whole vectors leave of an axis: one shorter vector, or else loops of shorter ones."""
         if isinstance(rest := dims.normal(size % lanes), int):
             if rest:
                 yield point.vector(axis, self.code.size(size - rest), rest)
             return
         count = self.code.size(size)
-        for length in (lanes // 4, 1) if lanes > 4 else (1,):
+        for length in (8 if lanes > 16 else 4, 1) if lanes > 4 else (1,):
             start = tir.truncdiv(count, lanes) * lanes
             with self.code.loop(0, tir.truncdiv(tir.truncmod(count, lanes), length)) as number:
                 yield point.vector(axis, start + number * length, length)

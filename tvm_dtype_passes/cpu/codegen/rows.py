@@ -31,7 +31,7 @@ def write_rows(emitter: Emitter, piece: Piece) -> None:
     results = tuple((axis, size) for axis, _ in row if (size := dict(piece.axes).get(axis, 1)) != 1)
 
     work = dims.normal(terms.volume(outer) * terms.volume(row) * len(parts))
-    parallel = not isinstance(work, int) or (work > _WORTH_THREADS and bool(outer))
+    parallel = emitter.code.size(work if outer else 0) > _WORTH_THREADS
     for point in _outer_points(emitter, outer, not along_row, parallel):
         known: dict[Term, Callable[[Point], Expr]] = {}
         for reduction in reductions:
@@ -50,15 +50,15 @@ def _bounds(parts: list[Term]) -> list[Index]:
     return [index for term in parts if isinstance(term, terms.Load) for index, _ in term.bounds]
 
 
-def _outer_points(emitter: Emitter, axes: Axes, vectorize: bool, parallel: bool) -> Iterator[Point]:
+def _outer_points(emitter: Emitter, axes: Axes, vectorize: bool, parallel: Expr) -> Iterator[Point]:
     """Threads share all the axes but that of the vectors, or that one if there is no other."""
-    code, lanes = emitter.code, emitter.cpu.lanes
+    code, lanes = emitter.code, emitter.cpu.stride
     if vectorize and len(axes) == 1:
         axis, size = axes[0]
-        if not isinstance(size, int) or size >= lanes:
+        if size // lanes != 0:
             with code.share(code.size(size // lanes), parallel) as tasks, code.loop(*tasks) as task:
                 yield Point().vector(axis, task * lanes, lanes)
-        yield from emitter.remainder(Point(), axis, size)
+        yield from emitter.remainder(Point(), axis, size, lanes)
         return
     shared, own = (axes[:-1], axes[-1:]) if vectorize else (axes, ())
     with code.share(code.size(terms.volume(shared)), parallel) as tasks, code.loop(*tasks) as task:
@@ -78,7 +78,7 @@ def _reduce(
     """Compute a reduction, and if `keep` says so leave its operand in memory for later passes."""
     code, (operand,) = emitter.code, reduction.operands
     combine = functools.partial(FUNCTIONS[reduction.op], code)
-    lanes = emitter.cpu.lanes if along_row else point.lanes
+    lanes = emitter.cpu.stride if along_row else point.lanes
     partial = code.allocate("float32", lanes, "partial")
     code.store(partial, 0, literal(_STARTS[reduction.op], "float32", lanes))
     found = {}

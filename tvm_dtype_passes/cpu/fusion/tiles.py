@@ -11,6 +11,11 @@ class Cpu:
     lanes: int  # 32-bit elements in a vector register
     registers: int
 
+    @property
+    def stride(self) -> int:
+        """The elements that a loop takes at a time: several vectors, whose latencies overlap."""
+        return max(2 * self.lanes, 16)
+
     def tile(self, rows: int, columns: int) -> tuple[int, int]:
         """The rows and columns of a product's result to hold in registers at a time."""
         rows = max(rows, 1)
@@ -22,7 +27,8 @@ class Cpu:
 
         def step_cost(height: int, vectors: int) -> float:
             sums, loads = height * vectors, height + vectors
-            return max(sums + loads / 4, loads, _SUMS_IN_FLIGHT) if height else 0
+            widening = vectors / 2  # which on some CPUs takes a multiplication's turn
+            return max(sums + widening + loads / 4, loads, _SUMS_IN_FLIGHT) if height else 0
 
         def cost(vectors: int) -> float:
             whole, rest = divmod(rows, height(vectors))
