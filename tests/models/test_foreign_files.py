@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnxruntime
-import pytest
 from huggingface_hub import hf_hub_download
 
 import tvm_dtype_passes as dp
