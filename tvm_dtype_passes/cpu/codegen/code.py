@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import tvm
 
 from ... import dtypes
 from ...graph import dims
@@ -82,6 +81,7 @@ class Code:
         # A step is a statement or, in Relay's TVM, a function that wraps the rest of its block.
         self._blocks: list[list[Stmt | Callable[[Stmt], Stmt]]] = [[]]
         self._parameters: list[Any] = []
+        self._in_thread = False
         self.symbols: dict[dims.Symbol, Expr] = {}
 
     def size(self, dim: Dim) -> Expr:
@@ -158,9 +158,13 @@ class Code:
         return self._block(lambda body: tir.IfThenElse(condition, body, None))
 
     def apart(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Make the block a function of its own, which has all the registers to itself."""
-        label = tir.StringImm(name) if IR == "relay" else tvm.ir.StringImm(name)
-        return self._block(lambda body: tir.AttrStmt(integer(0), "compute_scope", label, body))
+        """Make the block a function of its own, which has all the registers to itself.
+
+        Only a thread's code can have one: elsewhere TVM writes faulty debug information for it.
+        """
+        if not self._in_thread:
+            return contextlib.nullcontext()
+        return self._block(lambda body: tir.AttrStmt(integer(0), "compute_scope", name, body))
 
     def part(self, total: Expr, parts: Expr, number: Expr) -> tuple[Expr, Expr]:
         """The start and the end of one of some nearly equal parts."""
@@ -176,8 +180,10 @@ class Code:
         threads = convert(self.let(tir.call_packed("runtime.NumThreads"), "threads"), "int64")
         with self.loop(0, threads, "PARALLEL") as thread:
             start, stop = self.part(tasks, threads, thread)
+            self._in_thread = True
             with self.when(start < stop):
                 yield start, stop
+            self._in_thread = False
 
     def function(self) -> Any:
         body = _sequence(self._blocks.pop())

@@ -51,7 +51,7 @@ class Emitter:
                 yield from self.points(point.at({axes[0][0]: position}), axes[1:], vectorize)
 
     def remainder(self, point: Point, axis: int, size: Dim, lanes: int) -> Iterator[Point]:
-        """What whole vectors leave of an axis: one shorter vector, or else loops of shorter ones."""
+        """What whole vectors leave of an axis: one shorter vector, or else loops of them."""
         if isinstance(rest := dims.normal(size % lanes), int):
             if rest:
                 yield point.vector(axis, self.code.size(size - rest), rest)
