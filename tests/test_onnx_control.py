@@ -147,11 +147,11 @@ def test_a_stock_build_shares_no_memory_between_branches():
 @pytest.mark.relax
 def test_a_stock_build_keeps_a_tensor_whose_size_was_checked():
     run = stock(
-        parse("""(float[2, 2] x, float[k, 2] w) => (y) {
+        parse("""(float[2, 64] x, float[k, 64] w) => (y) {
             a = Neg(x)
             product = MatMul(a, w)
             y = Neg(product)
         }""")
     )
-    x, w = np.float32([[1, 2], [3, 4]]), noise(2, 2)
+    x, w = noise(2, 64), noise(64, 64)
     assert_close(run(x, w), [x @ w])

@@ -1,5 +1,7 @@
 """What TVM's own ONNX importers get wrong, or cannot import, with the right values."""
 
+import math
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -240,6 +242,18 @@ def test_erf_of_a_symbolic_length():
     run = compiled(model)
     for feeds in {"x": noise(1, 1, 4)}, {"x": noise(1, 9, 4)}:
         assert_close(run(feeds), reference(model, feeds))
+
+
+def test_erf_has_the_precision_of_float64():
+    x = np.array([*np.linspace(-7, 7, 57), 1e-200, np.inf, np.nan])
+    (got,) = compiled(one_node("Erf", {"x": x}))({"x": x})
+    np.testing.assert_allclose(got, list(map(math.erf, x)), rtol=1e-14)
+
+
+def test_the_remainder_of_floats_is_exact():
+    feeds = {"a": np.float32([-3, 3, 1e10, -1e10]), "b": np.float32([np.inf, np.inf, 7, 7])}
+    got = compiled(one_node("Mod", feeds, opset=28))(feeds)
+    assert_identical(got, [np.float32([np.inf, 3, 4, 3])])
 
 
 def test_a_width_that_the_schema_does_not_list():

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from .. import dtypes
 from ..graph import dims
 from ..graph.builder import constant, emit, inserting, op, repeat
@@ -270,6 +272,14 @@ def _softplus(node: Node, x: Value) -> Value:
     return op.where(z > node.attrs["threshold"], x, (op.relu(z) + log1p) / node.attrs["beta"])
 
 
+def _erf(node: Node, x: Value) -> Value:
+    """Its integral, by Gauss-Legendre quadrature. Relay's erf has only float32's precision."""
+    points, weights = (half[24:] for half in np.polynomial.legendre.leggauss(48))
+    heights = op.exp(reshape(x * x, (*x.shape, 1)) * -(points**2))
+    area = x * op.sum(heights * (weights * 2 / math.sqrt(math.pi)), axes=(x.rank,))
+    return op.where(op.abs(x) > 6, op.sign(x), area)
+
+
 def _gelu_tanh(node: Node, x: Value) -> Value:
     return x * op.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x)))
 
@@ -302,6 +312,7 @@ DEFINITIONS: dict[str, Definition] = {
     "round_away": _in_float32(_round_away),
     "log2": _in_float32(lambda node, x: op.log(x) / math.log(2)),
     "log10": _in_float32(lambda node, x: op.log(x) / math.log(10)),
+    "erf": _erf,
     "silu": _in_float32(lambda node, x: x * op.sigmoid(x)),
     "gelu": _in_float32(lambda node, x: x * (0.5 + 0.5 * op.erf(x * math.sqrt(0.5)))),
     "gelu_tanh": _in_float32(_gelu_tanh),

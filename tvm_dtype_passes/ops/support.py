@@ -50,7 +50,7 @@ _REMEDIES: list[tuple[Iterable[str], Iterable[str], str | None]] = [
     ((*LOGIC, "all", "any"), (*FLOATS, *INTEGERS), "bool"),
     ((*_MOVES, *_ROUNDED_ONCE), ("float16",), None),
     (SIGNATURES, HALVES, "float32"),
-    (NORMS, ("float64",), DEFINED),
+    ((*NORMS, "erf", "gelu"), ("float64",), DEFINED),
     (("mean", "power"), INTEGERS, DEFINED),
     (FRACTIONAL, (*INTEGERS, "bool"), "float64"),
     (_SORTS, _NARROW, "int32"),
