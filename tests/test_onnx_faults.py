@@ -256,6 +256,11 @@ def test_the_remainder_of_floats_is_exact():
     assert_identical(got, [np.float32([np.inf, 3, 4, 3])])
 
 
+def test_sign_of_unsigned_integers():
+    feeds = {"x": np.uint64([0, 1, 2**63 + 1])}
+    assert_identical(compiled(one_node("Sign", feeds))(feeds), [np.uint64([0, 1, 1])])
+
+
 def test_a_width_that_the_schema_does_not_list():
     """PyTorch exports bfloat16 convolutions in opsets whose Conv takes none."""
     feeds = {"x": noise(1, 2, 4, 4, dtype="bfloat16")}

@@ -307,6 +307,7 @@ DEFINITIONS: dict[str, Definition] = {
     **dict.fromkeys(["floor_mod", "floor_divide"], _in_float32(_floored)),
     "all": _truth("min"),
     "any": _truth("max"),
+    "sign": lambda node, x: op.minimum(x, 1),  # of unsigned integers
     "square": lambda node, x: x * x,
     "round": _in_float32(_round_to_even),
     "round_away": _in_float32(_round_away),

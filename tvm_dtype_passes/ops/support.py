@@ -42,7 +42,7 @@ _ROUNDED_ONCE = (
 _REMEDIES: list[tuple[Iterable[str], Iterable[str], str | None]] = [
     (_COPIES, dtypes.ALL, None),
     (("max", "min", "argmax", "argmin"), FLOATS, DEFINED),  # TVM misses infinities and NaN
-    (("softplus", "floor_mod"), FLOATS, DEFINED),
+    (("softplus",), FLOATS, DEFINED),
     (("trilu",), HALVES, DEFINED),  # Relay cannot fuse it with a cast
     (("floor_mod",), (*FLOATS, *SIGNED), DEFINED),
     (("floor_divide",), SIGNED, DEFINED),
@@ -52,6 +52,7 @@ _REMEDIES: list[tuple[Iterable[str], Iterable[str], str | None]] = [
     (SIGNATURES, HALVES, "float32"),
     ((*NORMS, "erf", "gelu"), ("float64",), DEFINED),
     (("mean", "power"), INTEGERS, DEFINED),
+    (("sign",), dtypes.UNSIGNED, DEFINED),  # TVM looks for a -1
     (FRACTIONAL, (*INTEGERS, "bool"), "float64"),
     (_SORTS, _NARROW, "int32"),
     (_SORTS, ("uint32",), "int64"),
