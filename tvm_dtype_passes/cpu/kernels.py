@@ -11,15 +11,15 @@ import tvm
 from .. import ir
 from ..errors import Error
 from ..graph import dims
-from ..graph.builder import append, constant, current, op
-from ..graph.dims import Shape
+from ..graph.builder import append, current
 from ..graph.graph import Node, Program, Tree, Value, name_values
 from ..ir import version
 from ..ir.reading import Origin
 from .codegen import compile_kernels, size_vectors
-from .fusion.expansion import expand, relate_sizes
+from .fusion.expansion import expand, size_vector
 from .fusion.kernel import Kernel
 from .fusion.planner import fuse
+from .fusion.sizes import relate_sizes
 from .target import vector_unit
 
 SMALLEST = 2048  # elements; a module with no tensor as large runs no faster for our kernels
@@ -55,9 +55,10 @@ def kernel_pass(target: Any, calls: Calls) -> Any:
 def _with_kernels(module: Any, program: Program, target: Any, calls: Calls) -> Any:
     cpu = vector_unit(target)
     names: dict[Kernel, str] = {}
-    relate_sizes(program)
+    if version.IR == "relay":
+        relate_sizes(program)
     program = expand(program)
-    vector = functools.cache(lambda _block, sizes: _size_vector(sizes))
+    vector = functools.cache(lambda _block, sizes: size_vector(sizes))
 
     def call(kernel: Kernel, inputs: Sequence[Value], result: Value) -> None:
         if kernel not in names:
@@ -72,16 +73,6 @@ def _with_kernels(module: Any, program: Program, target: Any, calls: Calls) -> A
         return module
     library = compile_kernels(names, cpu, target)
     return calls.link(ir.write(name_values(fused)), library, list(names.values()))
-
-
-def _size_vector(sizes: Shape) -> Value:
-    parts = [
-        constant([size], "int64")
-        if isinstance(size, int)
-        else op.reshape(op.size(dim=size, dtype="int64"), shape=(1,))
-        for size in sizes
-    ]
-    return op.concat(*parts, axis=0) if len(parts) > 1 else parts[0]
 
 
 def _keep(array: np.ndarray) -> Value:

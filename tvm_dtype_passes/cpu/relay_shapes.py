@@ -1,13 +1,14 @@
-"""The shape functions that Relay's VM needs for symbolic dimensions and TVM 0.19 lacks."""
+"""Shape functions for Relay's VM: those that TVM 0.19 lacks, and quicker ones to compile."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from tvm import relay, te, tir
+from tvm import relay, te, tir, topi
 from tvm.relay.backend.te_compiler import get_valid_implementations
 from tvm.relay.op._reduce import reduce_shape_func
 from tvm.relay.op._tensor import elemwise_shape_func
+from tvm.relay.op._transform import reshape_shape_func
 from tvm.target import Target
 
 # Ops that are lowered to others before shapes matter (layer_norm, qnn.*) need no entry.
@@ -36,6 +37,30 @@ def missing_attributes() -> Iterator[tuple[str, str, Any]]:
         if relay.op.get(name).get_attr("FShapeFunc") is None:
             yield name, "FShapeFunc", function
             yield name, "TShapeDataDependent", [tir.IntImm("int32", 0)]
+    # Each kernel's stand-in has these two, and TVM parses the source of its own at every use.
+    yield "dyn.zeros", "FShapeFunc", lambda _, sizes, __: [topi.cast(sizes[0], "int64")]
+    yield "reshape", "FShapeFunc", _shape_of_reshape
+
+
+def _shape_of_reshape(attrs: Any, shapes: Any, ranks: Any) -> list[Any]:
+    codes = [int(code) for code in attrs.newshape]
+    if min(codes, default=-1) < 0 or attrs.allowzero:
+        return reshape_shape_func(attrs, shapes, ranks)
+    return [_as_tensor([code or shapes[0](axis) for axis, code in enumerate(codes)])]
+
+
+def _as_tensor(sizes: list[Any]) -> Any:
+    def element(axis: Any) -> Any:
+        value = tir.const(0, "int64")
+        for index, size in enumerate(sizes):
+            value = tir.Select(
+                axis == index,
+                (tir.const(size) if isinstance(size, int) else size).astype("int64"),
+                value,
+            )
+        return value
+
+    return te.compute((len(sizes),), element, name="shape")
 
 
 def _shape_of_compute(name: str, attrs: Any, shapes: Any, _ranks: Any) -> list[Any]:
@@ -51,12 +76,4 @@ def _shape_of_compute(name: str, attrs: Any, shapes: Any, _ranks: Any) -> list[A
         for shape, variables in zip(shapes, sizes)
         for axis, size in enumerate(variables)
     }
-
-    def dimension(axis: Any) -> Any:
-        value = tir.const(0, "int64")
-        for index, size in enumerate(result.shape):
-            size = tir.stmt_functor.substitute(size, actual).astype("int64")
-            value = tir.Select(axis == index, size, value)
-        return value
-
-    return [te.compute((len(result.shape),), dimension, name="shape")]
+    return [_as_tensor([tir.stmt_functor.substitute(size, actual) for size in result.shape])]

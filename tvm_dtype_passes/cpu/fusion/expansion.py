@@ -1,49 +1,59 @@
-"""Before fusion: composite ops become the simple ones that have rules, and sizes get related."""
+"""Before fusion: composite ops become the simple ones that have rules."""
 
 import functools
 from typing import Any
 
-from ...errors import Error
-from ...graph import dims
-from ...graph.builder import op
+from ...graph.builder import constant, op
 from ...graph.casts import cast
+from ...graph.constants import Constants
+from ...graph.dims import Shape
 from ...graph.graph import Node, Program, Value
 from ...graph.indexing import along, narrow
 from ...graph.plan import Plan
 from ...ops.definitions import DEFINITIONS, Definition
-from ...ops.shapes import SHAPES
 from ...ops.signatures import NORMS
-from .rules import FLOATS, RULES
+from .rules import FLOATS
 
 
 def expand(program: Program) -> Program:
-    replaced = {
-        node: _EXPANSIONS[node.op]
-        for node in program.walk()
-        if node.op in _EXPANSIONS and _is_expandable(node)
-    }
+    replaced = _folded_weights(program)
+    for node in program.walk():
+        if node.op == "shape_of" and node.inputs[0].rank:  # it would have its operand computed
+            replaced[node] = lambda node, x: size_vector(x.shape)
+        elif node.op in _EXPANSIONS and _is_expandable(node):
+            replaced.setdefault(node, _EXPANSIONS[node.op])
     return Plan(replaced=replaced, keep_storage=True).apply(program)
 
 
-def relate_sizes(program: Program) -> None:
-    """Relay gives each result sizes of its own. Say instead how they follow from the operands'."""
-    for node in program.walk():
-        if node.op not in SHAPES or node.op not in (*RULES, *_EXPANSIONS) or "shape" in node.attrs:
-            continue
-        orders = [*(node.attrs.get("layouts") or ()), node.attrs.get("layout") or ()]
-        plain = all(list(order) == sorted(order) for order in orders)
-        if dims.is_static(node.output.shape) or not plain or node.attrs.get("overhang"):
-            continue
-        try:
-            shape = SHAPES[node.op](*(value.shape for value in node.inputs), **node.attrs)
-        except Error:
-            continue
-        known = dims.symbols_in([value.shape for value in node.inputs])
-        if len(shape) == node.output.rank and node.op not in ("bias_add", "prelu"):
-            node.output.shape = tuple(
-                dims.normal(new) if dims.is_symbol(old) and old not in known else old
-                for old, new in zip(node.output.shape, shape)
-            )
+def size_vector(sizes: Shape) -> Value:
+    parts = [
+        constant([size], "int64")
+        if isinstance(size, int)
+        else op.reshape(op.size(dim=size, dtype="int64"), shape=(1,))
+        for size in sizes
+    ]
+    return op.concat(*parts, axis=0) if len(parts) > 1 else parts[0]
+
+
+def _folded_weights(program: Program) -> dict[Node, Definition]:
+    """Weights that are computed from constants, as dequantized ones are, can then be packed."""
+    constants = Constants(program)
+    weights = [node.inputs[1] for node in program.walk() if node.op in ("matmul", "conv")]
+    return {
+        weight.producer: lambda node, *_: constant(constants[node.output], node.output.dtype)
+        for weight in weights
+        if weight.producer and len(weight.producer.outputs) == 1 and weight in constants
+        if not _is_view(weight)
+    }
+
+
+def _is_view(value: Value) -> bool:
+    """Whether packing reads a constant's value straight from where it is stored."""
+    while value.producer and value.producer.op in ("transpose", "reshape", "cast"):
+        if value.producer.op == "cast" and value.producer.inputs[0].dtype != "float16":
+            return False
+        value = value.producer.inputs[0]
+    return value.constant is not None
 
 
 def _is_expandable(node: Node) -> bool:
