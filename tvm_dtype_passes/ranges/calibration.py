@@ -52,7 +52,9 @@ def calibrate(
 
 
 def _check_sample(value: Value, array: np.ndarray, stated: Interval | None) -> None:
-    if np.isnan(array).any():
+    # A stray NaN is a broken sample, and hides the ranges that follow it. Beside infinities, it
+    # is one of a set of special values that the model is meant to take.
+    if np.isnan(array).any() and not np.isinf(array).any():
         raise Error(f"{value.name!r} holds NaN, which says nothing of ranges")
     found = measure(array).extent
     if stated and hull(found, stated) != stated:

@@ -1,0 +1,71 @@
+"""Every op that the readers know, in every dtype that its IR accepts for it."""
+
+import numpy as np
+import pytest
+import tvm
+from modules import IR, build, ops, run_stock
+from native_calls import CALLS, is_defined, operands
+from onnx_models import assert_close
+from operators_page import PAGE, opaque_ops, rendered
+
+import tvm_dtype_passes as dp
+from tvm_dtype_passes import dtypes, ir
+from tvm_dtype_passes.ops.kernels import KERNELS
+from tvm_dtype_passes.ops.signatures import SIGNATURES
+
+
+def is_accepted(name, feeds):
+    """Relax's constructors refuse, say, the sine of an integer."""
+    try:
+        build(CALLS[name], **feeds)
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    return True
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL)
+def test_a_stock_build_agrees_with_numpy_after_the_passes(dtype):
+    feeds = operands(dtype)
+    names = [name for name in CALLS if is_defined(name, dtype) and is_accepted(name, feeds)]
+    assert len(names) > 0.7 * len(CALLS)
+    module = build(lambda x, y: tuple(CALLS[name](x, y) for name in names), **feeds)
+    mended = dp.pipeline(bf16="keep")(module)
+    assert dp.pipeline(bf16="keep")(mended).same_as(mended)
+
+    got = run_stock(mended, *feeds.values())
+    want = dp.evaluate(module, feeds, rounded=True).values()
+    declared = [value.dtype for value in ir.read(module).main.outputs]
+    wrong = []
+    for name, actual, expected, result_dtype in zip(names, got, want, declared, strict=True):
+        try:
+            assert actual.dtype == result_dtype
+            assert_close([actual], [expected])
+        except AssertionError as error:
+            wrong.append(f"{name}: {error}")
+    assert not wrong
+
+
+def test_an_op_without_meaning_in_a_dtype_is_refused():
+    module = build(ops.bitwise_and, **operands("float16"))
+    with pytest.raises(dp.Error, match=r"bitwise_and .* has no meaning on float16"):
+        dp.WidenOps()(module)
+
+
+def test_float64_erf_has_float64s_precision():
+    from math import erf
+
+    x = np.array([0, 1e-200, -0.5, 2, -5.9, 7, np.inf, np.nan])
+    (got,) = run_stock(dp.WidenOps()(build(ops.erf, x=x)), x)
+    np.testing.assert_allclose(got, list(map(erf, x)), rtol=1e-13)
+
+
+def test_every_row_is_an_op_of_tvm_and_has_a_kernel():
+    prefix = "relax." if IR == "relax" else ""
+    assert {prefix + name for name in ir.ROWS} <= set(map(str, tvm.ir.Op.list_op_names()))
+    assert {op for op, _ in ir.ROWS.values()} <= SIGNATURES.keys()
+    assert {op for op, _ in ir.ROWS.values()} - KERNELS.keys() == {"resize"}
+
+
+def test_the_page_lists_each_op_of_tvm_as_known_or_opaque():
+    assert "einsum" in opaque_ops()
+    assert rendered() in PAGE.read_text("utf-8"), "run `make operators`"

@@ -1,0 +1,101 @@
+"""What Relax modules hold, beyond what our importers write."""
+
+import numpy as np
+import pytest
+import tvm
+from modules import dtypes_in, nodes_in
+from onnx_models import assert_close, noise, parse
+
+import tvm_dtype_passes as dp
+from tvm_dtype_passes import dtypes
+
+pytestmark = pytest.mark.relax
+
+X = noise(2, 4, dtype="bfloat16")
+WIDE = dtypes.widen(X)
+
+
+def script(functions):
+    return tvm.script.from_source(f"@I.ir_module\nclass Module:{functions}")
+
+
+def test_branches_calls_and_tuples():
+    module = script("""
+    @R.function(private=True)
+    def powers(x: R.Tensor((2, 4), "bfloat16")):
+        square = R.multiply(x, x)
+        return (square, R.multiply(square, square))
+
+    @R.function
+    def main(x: R.Tensor((2, 4), "bfloat16"), high: R.Tensor((), "bool")):
+        both = Module.powers(x)
+        if high:
+            y = R.negative(both[1])
+        else:
+            y = both[0]
+        return (y, (R.tanh(y), x))
+    """)
+    samples = [{"x": WIDE * 64, "high": high} for high in (True, False)]
+    model = dp.compile(module, samples=samples)
+    assert "bfloat16" not in dtypes_in(model.module)
+    for feeds, want in zip(samples, [-((WIDE * 64) ** 4), (WIDE * 64) ** 2]):
+        assert_close(model.run(feeds).values(), [want, np.tanh(want), WIDE * 64], tolerance=2e-3)
+        assert model.check(feeds).ok
+
+
+def test_symbolic_sizes_and_match_cast():
+    module = script("""
+    @R.function
+    def main(x: R.Tensor(("n", 4), "bfloat16")):
+        n, m = T.int64(), T.int64()
+        flat = R.reshape(x, (n * 4,))
+        same = R.match_cast(flat, R.Tensor((m,), "bfloat16"))
+        return R.add(same, R.astype(R.arange(m), "bfloat16"))
+    """)
+    for shapes in None, {"x": (2, 4)}:
+        model = dp.compile(module, samples=[{"x": X[:1]}], shapes=shapes)
+        assert_close(model.run({"x": X}).values(), [WIDE.ravel() + np.arange(8)], tolerance=1e-3)
+        assert model.check({"x": X}).ok
+
+
+def test_a_stock_importers_call_tir_stays_behind_casts():
+    from tvm.relax.frontend.onnx import from_onnx
+
+    text = "(bfloat16[2,4] x) => (bfloat16[2,6] y) { p = Pad(x, pads)  y = Tanh(p) }"
+    module = from_onnx(parse(text, pads=[0, 1, 0, 1]))
+    with pytest.warns(UserWarning, match="'pad' was written for bfloat16"):
+        model = dp.compile(module, samples=[{"x": X}])
+    (kernel,) = nodes_in(model.module, "relax.call_tir")
+    assert (kernel.inputs[0].dtype, model.report.inputs) == ("bfloat16", {"x": "float16"})
+    assert_close(model.run({"x": X}).values(), [np.tanh(np.pad(WIDE, [(0, 0), (1, 1)]))])
+    check = model.check({"x": X})
+    assert (check.ok, check.unchecked) == (True, ("pad",))
+    assert dp.LegalizeBF16()(model.module).same_as(model.module)
+
+
+def test_detached_params_are_bound():
+    from tvm.relax.frontend import detach_params
+
+    module = script("""
+    @R.function
+    def main(x: R.Tensor((2, 4), "bfloat16"), w: R.Tensor((4, 2), "bfloat16")):
+        R.func_attr({"num_input": 1})
+        return R.matmul(x, w)
+    """)
+    module["main"] = module["main"].with_attr("params", [tvm.runtime.tensor(X.T.copy())])
+    module, params = detach_params(module)
+    model = dp.compile(module, params=params, samples=[{"x": X}])
+    assert_close(model.run({"x": X}).values(), [WIDE @ WIDE.T])
+
+
+def test_side_effects_stay():
+    module = script("""
+    @R.function(pure=False)
+    def main(x: R.Tensor((2, 4), "bfloat16"), allowed: R.Tensor((), "bool")):
+        R.assert_op(allowed, format="not allowed")
+        return R.exp(x)
+    """)
+    model = dp.compile(module, bf16="float32")
+    assert_close(model.run({"x": X, "allowed": True}).values(), [np.exp(WIDE)])
+    with pytest.raises(dp.Error, match="not allowed"):
+        model.run({"x": X, "allowed": False})
