@@ -1,8 +1,11 @@
 """Small programs for the CPU back end's tests, and their comparison with NumPy."""
 
+import warnings
+
 import numpy as np
 
 from tvm_dtype_passes import cpu, dtypes, ir
+from tvm_dtype_passes.cpu.kernels import NO_KERNELS
 from tvm_dtype_passes.graph import dims
 from tvm_dtype_passes.graph.builder import Builder, constant
 from tvm_dtype_passes.graph.graph import Program, Value, name_values
@@ -38,11 +41,11 @@ def feeds(source, sizes):
     return [random(x.dtype, shapes[seed], seed) for seed, x in enumerate(source.main.inputs)]
 
 
-def assert_agrees(source, library, arrays):
+def assert_agrees(source, run, arrays):
     """Sums may differ in their order, and a float16 so in its last place."""
     expected = Interpreter(source, rounded=True).run(arrays)
     in_half = any(node.output.dtype == F16 for node in source.walk())
-    for value, got, want in zip(source.main.outputs, library.run(arrays), expected, strict=True):
+    for value, got, want in zip(source.main.outputs, run(arrays), expected, strict=True):
         assert (got.dtype, got.shape) == (value.dtype, want.shape)
         if dtypes.is_float(value.dtype):
             scale = np.abs(want[np.isfinite(want)]).max(initial=0)
@@ -51,8 +54,15 @@ def assert_agrees(source, library, arrays):
             np.testing.assert_array_equal(got, want)
 
 
+def build(source, target=None):
+    """Without the fall back to TVM's own lowering, which would hide a fault of ours."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", NO_KERNELS)
+        return cpu.build(ir.write(source), target)
+
+
 def check(function, *inputs, sizes=({},), target=None):
     source = program(function, *inputs)
-    library = cpu.build(ir.write(source), target)
+    library = build(source, target)
     for chosen in sizes:
-        assert_agrees(source, library, feeds(source, chosen))
+        assert_agrees(source, library.run, feeds(source, chosen))

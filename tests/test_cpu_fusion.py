@@ -4,9 +4,8 @@ import random
 
 import numpy as np
 import pytest
-from cpu_programs import F16, F32, LENGTH, program
+from cpu_programs import F16, F32, LENGTH, build, program
 
-from tvm_dtype_passes import cpu, ir
 from tvm_dtype_passes.graph import dims
 from tvm_dtype_passes.graph.builder import constant, emit, op
 from tvm_dtype_passes.graph.indexing import narrow
@@ -143,7 +142,7 @@ def random_program(rng):
 def test_random_graph_is_exact(seed):
     rng = random.Random(seed)
     source = random_program(rng)
-    library = cpu.build(ir.write(source))
+    library = build(source)
     for length in (1, 19):
         inputs = source.main.inputs
         arrays = [

@@ -26,7 +26,7 @@ def conv(x, *shape, groups=1, **sliding):
 
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 300, 77), (2, 64, 64), (13, 70, 9), (32, 129, 130), (301, 40, 33), (50, 3000, 20)],
+    [(1, 300, 77), (2, 64, 64), (13, 70, 9), (32, 129, 130), (301, 40, 33), (115, 900, 400)],
 )
 def test_product_with_weights(rows, depth, columns):
     def layer(x):

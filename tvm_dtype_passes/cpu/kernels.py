@@ -9,13 +9,14 @@ import numpy as np
 import tvm
 
 from .. import ir
-from ..errors import Error
+from ..errors import Error, warn
 from ..graph import dims
 from ..graph.builder import append, current
 from ..graph.graph import Node, Program, Tree, Value, name_values
 from ..ir import version
 from ..ir.reading import Origin
 from .codegen import compile_kernels, size_vectors
+from .failures import last_line
 from .fusion.expansion import expand, size_vector
 from .fusion.kernel import Kernel
 from .fusion.planner import fuse
@@ -23,6 +24,7 @@ from .fusion.sizes import relate_sizes
 from .target import vector_unit
 
 SMALLEST = 2048  # elements; a module with no tensor as large runs no faster for our kernels
+NO_KERNELS = "The fast kernels could not be generated"
 _NUMBERS = itertools.count()  # a module may get kernels more than once
 
 
@@ -47,7 +49,12 @@ def kernel_pass(target: Any, calls: Calls) -> Any:
         sizes = (dims.size(value.shape) for value in program.values())
         if all(isinstance(size, int) and size < SMALLEST for size in sizes):
             return module
-        return _with_kernels(module, program, target, calls)
+        try:
+            return _with_kernels(module, program, target, calls)
+        except Exception as error:  # the module is as right without them
+            cause = f"{type(error).__name__}: {last_line(error)}"
+            warn(f"{NO_KERNELS}, so the model will be slow ({cause})", RuntimeWarning)
+            return module
 
     return tvm.transform.module_pass(transform, opt_level=0, name="UseKernels")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from ..errors import Error
 from ..files import replacing
 from ..ir.version import IR, to_numpy, to_tensor
 from .failures import tvm_errors
-from .target import why_foreign
+from .target import architecture, host_target, why_foreign
 
 if IR == "relay":
     from tvm.contrib.cc import get_cc
@@ -48,10 +49,20 @@ class Library:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a library for `tvm.runtime.load_module`. A `.tar` holds the unlinked objects."""
         path = Path(path)
-        if path.suffix != ".tar" and get_cc() is None:
-            raise Error(f"can't export {path}: no C++ compiler (g++ or clang++) on PATH or in CXX")
+        if path.suffix != ".tar" and (reason := self._why_no_linker()):
+            raise Error(f"can't export {path}: {reason}")
         with tvm_errors(f"can't export {path}"), replacing(path) as draft, _without_chatter():
             self._compiled.export_library(str(draft))
+
+    def _why_no_linker(self) -> str | None:
+        compiler, theirs = get_cc(), architecture(self.target)
+        if compiler is None:
+            return "no C++ compiler (g++ or clang++) on PATH or in CXX"
+        if shutil.which(compiler) is None:
+            return f"the C++ compiler {compiler} does not exist"
+        if theirs != architecture(host_target()) and "CXX" not in os.environ:
+            return f"set CXX to a compiler for {theirs}, or export a .tar to link there"
+        return None
 
 
 @contextlib.contextmanager

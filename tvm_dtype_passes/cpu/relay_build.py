@@ -40,6 +40,9 @@ def schedules(target: Any) -> Iterator[Any]:
             stack.enter_context(_op_attribute(op, key, value))
         # Any other dispatch context than the default keeps Relay from downloading tuning logs.
         stack.enter_context(autotvm.apply_history_best([]))
+        scope = autotvm.GLOBAL_SCOPE  # silent about the ops that "have not been tuned"
+        stack.callback(setattr, scope, "silent", scope.silent)
+        scope.silent = True
         config = {"tir.disable_cse_tir": True}
         stack.enter_context(
             tvm.transform.PassContext(opt_level=2, disabled_pass=_DISABLED_PASSES, config=config)

@@ -36,14 +36,14 @@ def parse_target(target: Any) -> Target:
 
 def why_foreign(target: Target) -> str | None:
     """Why this machine can't run code for `target`, or None if it can."""
-    ours, theirs = _architecture(host_target()), _architecture(target)
+    ours, theirs = architecture(host_target()), architecture(target)
     if ours != theirs:
         return f"it is compiled for {theirs}, and this machine is {ours}"
     missing = _instruction_sets(target) - _instruction_sets(host_target())
     return f"it needs {', '.join(sorted(missing))}, which this CPU lacks" if missing else None
 
 
-def _architecture(target: Target) -> str:
+def architecture(target: Target) -> str:
     triple = str(target.attrs.get("mtriple") or codegen.llvm_get_system_triple())
     return triple.split("-")[0].replace("arm64", "aarch64")
 
@@ -59,4 +59,4 @@ def vector_unit(target: Target) -> Cpu:
         return Cpu(lanes=16, registers=32)
     if "avx" in instructions:
         return Cpu(lanes=8, registers=16)
-    return Cpu(lanes=4, registers=32 if _architecture(target) == "aarch64" else 16)
+    return Cpu(lanes=4, registers=32 if architecture(target) == "aarch64" else 16)

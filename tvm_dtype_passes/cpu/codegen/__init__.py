@@ -18,16 +18,20 @@ from .tiles import write_product
 
 
 def compile_kernels(names: Mapping[Kernel, str], cpu: Cpu, target: Any) -> Any:
-    """A runtime module with a function for each kernel.
+    """A runtime module with a function for each kernel."""
+    functions = {name: _prim_func(kernel, cpu) for kernel, name in names.items()}
+    return compile_functions(functions, target)
 
-    The loops need none of TVM's optimizations, and its simplifier would take floats for reals.
-    """
+
+def compile_functions(functions: Mapping[str, Any], target: Any) -> Any:
+    """Our loops need none of TVM's optimizations, and its simplifier takes floats for reals."""
     target = tvm.target.Target(target, target)
-    functions = {
-        name: _prim_func(kernel, cpu).with_attr({"global_symbol": name, "target": target})
-        for kernel, name in names.items()
-    }
-    module = tvm.IRModule(functions)
+    module = tvm.IRModule(
+        {
+            name: f.with_attr({"global_symbol": name, "target": target})
+            for name, f in functions.items()
+        }
+    )
     for name in "MakePackedAPI", "LowerTVMBuiltin", "LowerIntrin":
         module = getattr(tir.transform, name)()(module)
     return tvm.get_global_func("target.build.llvm")(module, target)
@@ -47,6 +51,7 @@ def _prim_func(kernel: Kernel, cpu: Cpu) -> Any:
     vectors = [code.parameter("int64", (len(sizes),)) for sizes in size_vectors(kernel)]
     code.symbols |= {s: code.let(load(vectors[0], n), s.name) for n, s in enumerate(kernel.symbols)}
     result = code.parameter(*kernel.arrays[-1])
+    code.check_sizes()
     emitter = Emitter(code, cpu, dict(zip(kernel.buffer.sources(), sources)), result)
     for piece in kernel.buffer.pieces:
         if products := [term for term in walk(piece.term) if isinstance(term, Product)]:
