@@ -47,7 +47,8 @@ def rendered():
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     opaque = "Opaque: " + ", ".join(f"`{name}`" for name in opaque_ops()) + "."
     pinned = "Left as they are: " + ", ".join(f"`{prefix}*`" for prefix in ir.PINNED) + "."
-    return f"## {IR.title()}\n\n{table}\n\n{textwrap.fill(opaque, 100)}\n\n{textwrap.fill(pinned, 100)}\n"
+    lists = (textwrap.fill(text, 100) for text in (opaque, pinned))
+    return "\n\n".join([f"## {IR.title()}", table, *lists]) + "\n"
 
 
 if __name__ == "__main__":

@@ -83,20 +83,18 @@ def test_evaluate_rounds_only_at_the_models_casts():
 def test_an_opaque_op_is_named_until_it_is_taught(monkeypatch):
     from tvm_dtype_passes.ops import intervals, kernels
 
-    def shuffle(x):
-        return ops.nn.depth_to_space(x, 2) if IR == "relay" else ops.nn.pixel_shuffle(x, 2)
-
-    x = noise(1, 4, 1, 1, dtype="bfloat16")
-    module, options = build(shuffle, x=x), {"input_ranges": {"x": (-9, 9)}, "unproven": "float32"}
+    x = noise(2, 3, dtype="bfloat16")
+    module = build(lambda x: ops.einsum([x], "ab->ba"), x=x)
+    options = {"input_ranges": {"x": (-9, 9)}, "unproven": "float32"}
     compiled = dp.compile(module, **options)
-    assert_close(compiled.run({"x": x}).values(), [x.reshape(1, 1, 2, 2)])
+    assert_close(compiled.run({"x": x}).values(), [x.T])
     (name,) = compiled.check({"x": x}).unchecked
-    assert name == {"relay": "relay.nn.depth_to_space", "relax": "relax.nn.pixel_shuffle"}[IR]
+    assert name == f"{IR}.einsum"
     assert compiled.report.outputs == {"output_0": "float32"}
 
     for table in kernels.KERNELS, intervals.RULES:  # so that the test leaves no row behind
         monkeypatch.setitem(table, name, None)
-    dp.register_op(name, kernel=lambda x, **_: x.reshape(1, 1, 2, 2), bounds=lambda x, **_: x)
+    dp.register_op(name, kernel=lambda x, **_: x.T, bounds=lambda x, **_: x)
     compiled = dp.compile(module, **options)
     assert compiled.report.outputs == {"output_0": "float16"}
     result = json.loads(compiled.check({"x": x}).to_json())

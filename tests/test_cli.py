@@ -17,7 +17,7 @@ X, IDS = noise(2, 4, dtype="bfloat16"), np.array([2, 0])
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder with a model and feeds, and gives its status, stdout and stderr."""
+    """Runs a command beside a model and feeds, and gives its status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     text = """(bfloat16[n,4] x, int64[n] ids) => (y) {
         rows = Gather(table, ids)  big = Mul(x, k)  back = Div(big, k)  y = Add(back, rows)

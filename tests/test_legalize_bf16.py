@@ -211,6 +211,11 @@ def test_samples_stream_and_may_differ_in_shape():
     assert_right(source, {"x": noise(7, 8, dtype="bfloat16")}, samples=samples)
 
 
+def test_a_sample_of_special_values_is_measured_on_its_finite_part():
+    x = np.resize([np.nan, np.inf, -np.inf, -2, 3], (4, 8))
+    assert dp.explain(model("y = Neg(x)"), samples=[{"x": x}]).tensors[0].range == (-2, 3)
+
+
 def test_a_uint8_input_gives_the_range():
     with warnings.catch_warnings(action="error"):
         found = verdicts(model("y = MatMul(x, w)", w=noise(8, 8)), inputs="uint8")

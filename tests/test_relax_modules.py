@@ -97,5 +97,6 @@ def test_side_effects_stay():
     """)
     model = dp.compile(module, bf16="float32")
     assert_close(model.run({"x": X, "allowed": True}).values(), [np.exp(WIDE)])
+    assert model.check({"x": X, "allowed": True}).ok
     with pytest.raises(dp.Error, match="not allowed"):
         model.run({"x": X, "allowed": False})

@@ -21,7 +21,8 @@ def text(functions):
 
 def test_lets_branches_calls_and_tuples():
     module = text("""
-    def @powers(%x: Tensor[(2, 4), bfloat16]) {
+    def @powers(%x: Tensor[(2, 4), bfloat16])
+            -> (Tensor[(2, 4), bfloat16], Tensor[(2, 4), bfloat16]) {
         let %square = %x * %x;
         (%square, %square * %square)
     }

@@ -18,6 +18,7 @@ Sizes: TypeAlias = dict[dims.Symbol, int]
 RunOpaque: TypeAlias = Callable[[Node, list[np.ndarray], Sizes], Sequence[np.ndarray]]
 # A function that is running. It yields each call that it makes, so recursion needs no C stack.
 _Frame: TypeAlias = Generator[Any, Any, list[np.ndarray]]
+_NO_LOGIC = ("negative", "sign", "subtract")  # NumPy refuses them on bool
 
 
 @dataclass
@@ -110,7 +111,7 @@ def compute(node: Node, operands: Sequence[np.ndarray], sizes: Sizes) -> list[np
     if kind == "product" or node.op in ("cumsum", "cumprod"):  # these compute as their result
         dtype = "float64" if dtypes.is_float(node.output.dtype) else node.output.dtype
         operands = [dtypes.convert(operand, dtype) for operand in operands]
-    elif node.op in FRACTIONAL:
+    elif node.op in FRACTIONAL or (node.op in _NO_LOGIC and node.output.dtype == "bool"):
         operands = [dtypes.convert(operand, "float64") for operand in operands]
     elif node.op not in ("take", "transpose", "reshape"):  # no wide copy of a whole table
         operands = [dtypes.widen(operand) for operand in operands]

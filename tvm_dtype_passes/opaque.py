@@ -11,6 +11,7 @@ from .graph.builder import Builder, constant, repeat, symbols_of
 from .graph.graph import OBJECT, Node, Program, Value, name_values
 from .interpreter import Sizes
 from .ops.support import working_dtypes
+from .passes.widen_ops import mend
 
 
 class OpaqueRunner:
@@ -53,4 +54,4 @@ class OpaqueRunner:
             graph = builder.finish(parameters, repeat(node, operands, result_dtypes))
         names = [f"y{index}" for index in range(len(node.outputs))]
         alone = Program({"main": graph}, names, self._program.origin)
-        return cpu.build(ir.write_alone(name_values(alone))), parameters
+        return cpu.build(ir.write_alone(mend(name_values(alone)))), parameters

@@ -116,12 +116,9 @@ def read_call(
         op, attributes = rows[call.name]
         attrs = SIGNATURES[op].defaults | attributes(call)
     except NotImplementedError:
-        literals = [leaf.meaning for leaf in flatten(call.arguments) if isinstance(leaf, Literal)]
-        op, attrs = (
-            f"{ir}.{call.name}",
-            call.attrs | ({"literals": (*literals,)} if literals else {}),
-        )
-        flags["pinned"] = flags.get("pinned", False) or any(v.dtype == OBJECT for v in values)
+        literals = tuple(x.meaning for x in flatten(call.arguments) if isinstance(x, Literal))
+        op, attrs = f"{ir}.{call.name}", call.attrs | ({"literals": literals} if literals else {})
+        flags["pinned"] |= not call.results or any(value.dtype == OBJECT for value in values)
     node = Node(op, call.operands, call.results, attrs, inserted=is_inserted(expr), **flags)  # type: ignore[arg-type]
     if call.respelled is None:
         layouts = layout_of(call.arguments), layout_of(results)

@@ -57,7 +57,7 @@ _REMEDIES: list[tuple[Iterable[str], Iterable[str], str | None]] = [
     (_SORTS, _NARROW, "int32"),
     (_SORTS, ("uint32",), "int64"),
     (_SORTS, ("uint64",), DEFINED),
-    ((*_MOVES, *LOGIC, *BITS, "equal", "not_equal", "all", "any", "full"), ("bool",), None),
+    ((*_MOVES, *LOGIC, "bitwise_not", "all", "any", "full"), ("bool",), None),
     (SIGNATURES, ("bool",), "int32"),
 ]
 
