@@ -64,6 +64,11 @@ def positions(count: Dim) -> Value:
     return op.arange(count=count, dtype="int64")
 
 
+def coordinates(shape: Sequence[Dim], axis: int) -> Value:
+    """Each element's index along `axis`, in a form that broadcasts to `shape`."""
+    return along(positions(shape[axis]), [axis % len(shape)], len(shape))
+
+
 def measure(sizes: Value) -> tuple[Dim, ...]:
     """Dimensions for the elements of an int64 vector that is known only at run time."""
     symbols = tuple(dims.fresh() for _ in range(sizes.shape[0]))

@@ -15,7 +15,16 @@ from ..graph import dims
 from ..graph.builder import constant, emit, inserting, op, repeat
 from ..graph.casts import cast, explicit_cast
 from ..graph.graph import Node, Value
-from ..graph.indexing import along, broadcast, narrow, permute, positions, reshape, scalar
+from ..graph.indexing import (
+    along,
+    broadcast,
+    coordinates,
+    narrow,
+    permute,
+    positions,
+    reshape,
+    scalar,
+)
 from . import shapes
 from .signatures import NORMS
 
@@ -31,11 +40,6 @@ def _in_float32(definition: Definition) -> Definition:
         return cast(definition(node, *wide), node.output.dtype)
 
     return widened
-
-
-def _index(shape: dims.Shape, axis: int) -> Value:
-    """Each element's position along `axis`, ready to broadcast."""
-    return along(positions(shape[axis]), [axis], len(shape))
 
 
 def _pad(node: Node, x: Value, value: Value) -> Value:
@@ -139,8 +143,8 @@ def _nearest_resize(node: Node, x: Value, *sizes: Value) -> Value:
     """TVM resizes in float32, which holds each element's coordinates if not the element."""
     flat: Any = 0
     for axis, size in enumerate(x.shape):
-        coordinates = broadcast(cast(_index(x.shape, axis), "float32"), x.shape)
-        (resized,) = repeat(node, [coordinates, *sizes], ["float32"])
+        places = broadcast(cast(coordinates(x.shape, axis), "float32"), x.shape)
+        (resized,) = repeat(node, [places, *sizes], ["float32"])
         flat = cast(resized, "int64") + flat * scalar(size) if axis else cast(resized, "int64")
     return op.take(reshape(x, [-1]), flat, axis=0, mode="clip")
 
@@ -230,17 +234,17 @@ def _floored(node: Node, a: Value, b: Value) -> Value:
 def _one_hot(node: Node, indices: Value, on: Value, off: Value) -> Value:
     axis, shape, dtype = node.attrs["axis"], node.output.shape, node.output.dtype
     indices = reshape(cast(indices, "int64"), (*shape[:axis], 1, *shape[axis + 1 :]))
-    return op.where(op.equal(indices, _index(shape, axis)), cast(on, dtype), cast(off, dtype))
+    return op.where(op.equal(indices, coordinates(shape, axis)), cast(on, dtype), cast(off, dtype))
 
 
 def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
     offset = scalar(node.attrs["offset"]) if k is None else cast(k, "int64")
-    above = _index(x.shape, x.rank - 1) - _index(x.shape, x.rank - 2)
+    above = coordinates(x.shape, x.rank - 1) - coordinates(x.shape, x.rank - 2)
     return op.where(above >= offset if node.attrs["upper"] else above <= offset, x, 0)
 
 
 def _eye(node: Node) -> Value:
-    rows, columns = (_index(node.attrs["shape"], axis) for axis in (0, 1))
+    rows, columns = (coordinates(node.attrs["shape"], axis) for axis in (0, 1))
     return op.equal(rows + scalar(node.attrs["k"]), columns)
 
 

@@ -9,12 +9,11 @@ from ....graph import dims
 from ....graph.builder import constant, op
 from ....graph.casts import cast
 from ....graph.graph import Value
-from ....graph.indexing import positions, scalar
+from ....graph.indexing import coordinates, positions, scalar
 from ..files import check_dtype, element_type
 from ..folding import known
 from .operands import (
     axis_of,
-    coordinates,
     entries,
     option,
     pick,

@@ -6,12 +6,11 @@ from ....graph.builder import op
 from ....graph.casts import cast
 from ....graph.dims import Shape
 from ....graph.graph import Value
-from ....graph.indexing import along, broadcast, reshape, scalar
+from ....graph.indexing import along, broadcast, coordinates, reshape, scalar
 from ..folding import known
 from .operands import (
     axis_of,
     computes_wide,
-    coordinates,
     option,
     pick,
     require,

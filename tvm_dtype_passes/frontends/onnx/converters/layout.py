@@ -8,7 +8,7 @@ from ....graph import dims
 from ....graph.builder import constant, op
 from ....graph.dims import Dim
 from ....graph.graph import Value
-from ....graph.indexing import broadcast, narrow, permute, positions, reshape, scalar
+from ....graph.indexing import broadcast, coordinates, narrow, permute, positions, reshape, scalar
 from ....ops import shapes
 from ..folding import is_nonnegative
 from .operands import (
@@ -16,7 +16,6 @@ from .operands import (
     axes_of,
     axis_of,
     concat,
-    coordinates,
     entries,
     flat,
     numbers,

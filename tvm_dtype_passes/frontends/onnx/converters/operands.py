@@ -11,7 +11,7 @@ from ....graph.builder import constant, op
 from ....graph.casts import cast
 from ....graph.dims import Dim
 from ....graph.graph import Value
-from ....graph.indexing import along, measure, narrow, permute, positions, reshape, scalar
+from ....graph.indexing import measure, narrow, permute, reshape, scalar
 from ..folding import elements, is_nonnegative, known
 
 # An input, or the attribute that stood in its place in an older opset.
@@ -166,11 +166,6 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 def flip(x: Value, axis: int) -> Value:
     return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-
-
-def coordinates(shape: Sequence[Dim], axis: int) -> Value:
-    """Each element's index along `axis`, in a form that broadcasts to `shape`."""
-    return along(positions(shape[axis]), [axis % len(shape)], len(shape))
 
 
 def wrap(indices: Value, size: Dim) -> Value:

@@ -9,10 +9,10 @@ from ....graph import dims
 from ....graph.builder import op
 from ....graph.casts import cast
 from ....graph.graph import Value
-from ....graph.indexing import broadcast, permute, positions, reshape, scalar
+from ....graph.indexing import broadcast, coordinates, permute, positions, reshape, scalar
 from ....ops import shapes
 from .loops import Functions, always, repeat
-from .operands import accumulator, computes_wide, coordinates, move_axis, require, wide
+from .operands import accumulator, computes_wide, move_axis, require, wide
 from .reductions import reduce
 from .table import CONVERTERS, converts
 

@@ -9,9 +9,9 @@ from ....graph import dims
 from ....graph.builder import emit, op
 from ....graph.casts import cast
 from ....graph.graph import Value
-from ....graph.indexing import reshape
+from ....graph.indexing import coordinates, reshape
 from .layout import flatten
-from .operands import Ints, axes_of, axis_of, coordinates, flip, require, sizes, wide
+from .operands import Ints, axes_of, axis_of, flip, require, sizes, wide
 from .table import CONVERTERS, Converter, converts
 
 Axes: TypeAlias = tuple[int, ...]

@@ -9,9 +9,9 @@ from ....graph.builder import op
 from ....graph.casts import cast
 from ....graph.dims import Dim
 from ....graph.graph import Value
-from ....graph.indexing import along, broadcast, permute, positions, reshape
+from ....graph.indexing import along, broadcast, coordinates, permute, positions, reshape
 from .interpolation import Taps, cubic, is_inside, linear, neighbours, real, weighted_terms
-from .operands import computes_wide, coordinates, option, pick, require, sizes, unsqueeze, wide
+from .operands import computes_wide, option, pick, require, sizes, unsqueeze, wide
 from .reductions import reduce
 from .table import converts
 from .windows import kernel_window

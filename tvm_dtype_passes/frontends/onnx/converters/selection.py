@@ -8,13 +8,12 @@ from ....graph import dims
 from ....graph.builder import op
 from ....graph.casts import cast
 from ....graph.graph import Value
-from ....graph.indexing import broadcast, narrow, positions, reshape, scalar
+from ....graph.indexing import broadcast, coordinates, narrow, positions, reshape, scalar
 from .layout import flatten, split_up
 from .loops import Functions, always, repeat
 from .operands import (
     axis_of,
     concat,
-    coordinates,
     flat,
     move_axis,
     optional,

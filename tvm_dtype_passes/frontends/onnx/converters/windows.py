@@ -12,11 +12,19 @@ from ....graph.builder import emit, op
 from ....graph.casts import cast
 from ....graph.dims import Dim, Shape
 from ....graph.graph import Value
-from ....graph.indexing import along, broadcast, narrow, permute, positions, reshape, scalar
+from ....graph.indexing import (
+    along,
+    broadcast,
+    coordinates,
+    narrow,
+    permute,
+    positions,
+    reshape,
+    scalar,
+)
 from .operands import (
     accumulator,
     computes_wide,
-    coordinates,
     flat,
     numbers,
     option,
