@@ -1,4 +1,4 @@
-"""Small ONNX models for tests, and three ways to run one."""
+"""Small ONNX models for tests, and two ways to run one."""
 
 import ml_dtypes
 import numpy as np
@@ -8,8 +8,6 @@ from onnx.reference import ReferenceEvaluator
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes import dtypes
-from tvm_dtype_passes.frontends.onnx import read
-from tvm_dtype_passes.interpreter import Interpreter
 
 bfloat16 = ml_dtypes.bfloat16
 
@@ -57,25 +55,24 @@ def noise(*shape, dtype="float32"):
     return np.asarray(values if dtypes.is_float(np.dtype(dtype)) else values * 20).astype(dtype)
 
 
-def interpreted(model, feeds, rounded=False):
-    """The outputs of the imported graph in NumPy, with their declared dtypes."""
-    program = read(model)
-    inputs = [np.asarray(feeds[value.name]) for value in program.main.inputs]
-    results = Interpreter(program, rounded=rounded).run(inputs)
-    return [dtypes.convert(array, v.dtype) for array, v in zip(results, program.main.outputs)]
-
-
 def compiled(model, **options):
     """A function from feeds to the outputs that TVM computes, in the model's own dtypes."""
     built = dp.compile(model, bf16="keep", **options)
     return lambda feeds: list(built.run(feeds).values())
 
 
+def _tensors(graph):
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        yield from [attribute.t] if attribute.HasField("t") else ()
+        yield from _tensors(attribute.g)
+
+
 def reference(model, feeds):
-    """The outputs of `onnx.reference`, with float64 for every float input and initializer."""
+    """The outputs of `onnx.reference`, with float64 for every float input and constant."""
     wide = onnx.ModelProto()
     wide.CopyFrom(model)
-    for tensor in wide.graph.initializer:
+    for tensor in _tensors(wide.graph):
         array = dtypes.widen(numpy_helper.to_array(tensor))
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     for info in wide.graph.input:

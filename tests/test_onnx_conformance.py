@@ -1,32 +1,42 @@
 """ONNX's own node cases, imported and run in NumPy: right, or refused for a known reason."""
 
+import copy
 import re
 import warnings
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
-from onnx_models import assert_close, interpreted, reference
+from onnx_models import assert_close, reference
 
 from tvm_dtype_passes import dtypes
 from tvm_dtype_passes.errors import Error
 from tvm_dtype_passes.frontends.onnx import read
+from tvm_dtype_passes.graph.graph import Program
+from tvm_dtype_passes.interpreter import Interpreter
 
 # What docs/onnx.md lists as refused.
 REFUSALS = re.compile(
     "which TVM cannot hold|must be a tensor|ops of the domain|the ratio must be constant"
     "|the bits of a float|opset 8's form|whether an optional is empty|different numbers of tensors"
+    "|count_include_pad is ambiguous"
     r"|\((Random\w+|ImageDecoder|TfIdfVectorizer|DequantizePacked)\b.*not supported"
 )
+# `onnx.reference` lacks the first, and computes the second in float32 whatever it is given.
+NO_WIDE_REFERENCE = {"Scatter", "DynamicQuantizeLinear"}
 
 
-@pytest.fixture(scope="module")
-def cases():
-    np.random.seed(0)
-    with warnings.catch_warnings(action="ignore"):
-        return [case for case in collect_testcases(None) if "expanded" not in case.name]
+@dataclass
+class Case:
+    name: str
+    model: onnx.ModelProto
+    feeds: dict
+    outputs: list
+    program: Program | None = None
+    refusal: str = ""
 
 
 def as_array(data):
@@ -35,93 +45,90 @@ def as_array(data):
     return np.asarray(data) if isinstance(data, np.generic) else data
 
 
-def prepared(case):
-    """The model, its feeds and its results. Axes and shapes are constants, as in exports."""
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    inputs, outputs = ([as_array(data) for data in side] for side in case.data_sets[0])
-    feeds = {}
-    for position, (info, array) in enumerate(zip(case.model.graph.input, inputs)):
+def imported(published):
+    """Axes and shapes become constants, as they are in exported models."""
+    model = copy.deepcopy(published.model)
+    inputs, outputs = ([as_array(data) for data in side] for side in published.data_sets[0])
+    case = Case(published.name, model, {}, outputs)
+    for position, (info, array) in enumerate(zip(published.model.graph.input, inputs)):
         is_short = isinstance(array, np.ndarray) and array.ndim <= 1 and array.size <= 8
         if position and is_short and array.dtype.kind in "ib":
             model.graph.initializer.append(numpy_helper.from_array(array, info.name))
             model.graph.input.remove(info)
         else:
-            feeds[info.name] = array
-    return model, feeds, outputs
+            case.feeds[info.name] = array
+    try:
+        case.program = read(model)
+    except Error as error:
+        case.refusal = str(error)
+    return case
 
 
 @pytest.fixture(scope="module")
-def imports(cases):
-    """Each case by name: prepared, or the error that refuses it."""
-    found = {}
-    for case in cases:
-        found[case.name] = prepared(case)
-        try:
-            read(found[case.name][0])
-        except Error as error:
-            found[case.name] = error
-    return found
+def cases():
+    np.random.seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        return [imported(case) for case in collect_testcases(None) if "expanded" not in case.name]
 
 
 @pytest.fixture(scope="module")
-def accepted(imports):
-    return {name: case for name, case in imports.items() if not isinstance(case, Error)}
+def accepted(cases):
+    return [case for case in cases if case.program]
+
+
+def interpret(program, feeds, rounded=False):
+    inputs = [np.asarray(feeds[value.name]) for value in program.main.inputs]
+    return list(map(np.asarray, Interpreter(program, rounded=rounded).run(inputs)))
 
 
 def assert_each(check, cases):
-    failures = []
-    for name, case in cases.items():
+    cases, failures = list(cases), []
+    for case in cases:
         try:
-            check(*case)
+            check(case)
         except (AssertionError, Error) as error:
-            failures.append(f"{name}: {' '.join(str(error).split())[:300]}")
+            failures.append(f"{case.name}: {' '.join(str(error).split())[:300]}")
     assert cases and not failures, "\n".join(failures)
 
 
-def test_each_refusal_is_documented(imports):
-    refused = {name: str(error) for name, error in imports.items() if isinstance(error, Error)}
-    assert {name: why for name, why in refused.items() if not REFUSALS.search(why)} == {}
+def test_each_refusal_is_documented(cases):
+    refused = (case for case in cases if not case.program)
+    assert [
+        (case.name, case.refusal) for case in refused if not REFUSALS.search(case.refusal)
+    ] == []
 
 
 def test_results_are_those_that_onnx_publishes(accepted):
-    def check(model, feeds, want):
-        got = interpreted(model, feeds, rounded=True)
-        assert [array.dtype for array in got] == [array.dtype for array in want]
+    def check(case):
+        results = interpret(case.program, case.feeds, rounded=True)
+        got = [dtypes.convert(x, v.dtype) for x, v in zip(results, case.program.main.outputs)]
+        assert [array.dtype for array in got] == [array.dtype for array in case.outputs]
         # Some are published with four digits, and those of 16 bits were computed in 16 bits.
-        is_half = any(array.dtype.name in dtypes.HALVES for array in want)
-        assert_close(got, want, tolerance=2e-2 if is_half else 2e-4)
+        is_half = any(array.dtype.name in dtypes.HALVES for array in case.outputs)
+        assert_close(got, case.outputs, tolerance=2e-2 if is_half else 2e-4)
 
     assert_each(check, accepted)
 
 
 def test_kernels_agree_with_the_reference_in_float64(accepted):
-    def check(model, feeds, _):
-        wide = {name: dtypes.widen(array) for name, array in feeds.items()}
-        widened = onnx.ModelProto()
-        widened.CopyFrom(model)
-        for info in widened.graph.input:
-            info.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(
-                wide[info.name].dtype
-            )
-        for info in widened.graph.output:
-            info.ClearField("type")
+    def check(case):
         # The reference keeps float attributes, and some of its own steps, in float32.
-        assert_close(interpreted(widened, wide), reference(model, feeds), tolerance=2e-6)
+        want = reference(case.model, case.feeds)
+        assert_close(interpret(case.program, case.feeds), want, tolerance=2e-6)
 
-    assert_each(check, accepted)
+    def has_reference(case):
+        return not NO_WIDE_REFERENCE & {node.op_type for node in case.model.graph.node}
+
+    assert_each(check, filter(has_reference, accepted))
 
 
 def test_a_symbolic_first_axis_changes_no_result(accepted):
-    def check(model, feeds, _):
-        symbolic = onnx.ModelProto()
-        symbolic.CopyFrom(model)
+    def check(case):
+        symbolic = copy.deepcopy(case.model)
         symbolic.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
-        assert_close(interpreted(symbolic, feeds), interpreted(model, feeds))
+        assert_close(interpret(read(symbolic), case.feeds), interpret(case.program, case.feeds))
 
-    batched = {
-        name: (model, feeds, want)
-        for name, (model, feeds, want) in accepted.items()
-        if feeds and next(iter(feeds.values())).ndim > 1
-    }
-    assert_each(check, batched)
+    def is_batched(case):
+        return any(x.rank > 1 for x in case.program.main.inputs[:1])
+
+    assert_each(check, filter(is_batched, accepted))
