@@ -41,7 +41,7 @@ def feeds_in(folder: Path, purpose: str) -> list[dict[str, np.ndarray]]:
 
 
 def normal(*shape: int) -> dict[str, np.ndarray]:
-    return {"x": np.random.default_rng(0).standard_normal(shape, "float32")}
+    return {"x": np.random.default_rng(0).standard_normal(shape).astype("float16")}
 
 
 # Each engine gets a model's folder, and returns a function from feeds to the first output.
@@ -116,6 +116,10 @@ def model(engine: str, path: str) -> Figures:
     folder = Path(path)
     run, build = timed(lambda: ENGINES[engine](folder))
     (feeds, *_), figures = feeds_in(folder, "test"), {"build": build, "memory": peak_bytes()}
+    if engine != "ours":  # the others run the model in float32
+        feeds = {
+            name: x.astype("float32") if x.dtype == "float16" else x for name, x in feeds.items()
+        }
     figures["seconds"] = seconds_per_call(lambda: run(feeds))
     if (reference := folder / "want_0.npy").exists():
         want = np.load(reference)
@@ -138,8 +142,6 @@ def operations(path: str) -> Figures:
 
 def peak() -> Figures:
     """Operations a second, when every thread does nothing but independent multiply-adds."""
-    import tvm
-
     import tvm_dtype_passes as dp
     from tvm_dtype_passes.cpu.codegen import compile_functions
     from tvm_dtype_passes.cpu.codegen.code import Code, integer, load
@@ -152,13 +154,15 @@ def peak() -> Figures:
     with code.share(integer(THREADS), integer(1)) as tasks, code.loop(*tasks) as task:
         places = [task * size + start for start in range(0, size, unit.lanes)]
         factor = code.let(load(array, task * size, unit.lanes))
-        sums = [code.let(load(array, place, unit.lanes)) for place in places]
+        sums = [code.allocate("float32", unit.lanes, "sum") for _ in places]
+        for place, total in zip(places, sums):
+            code.store(total, 0, load(array, place, unit.lanes))
         with code.loop(0, steps):
             for total in sums:
-                code.store(total.buffer, 0, total * factor + factor)
+                code.store(total, 0, load(total, 0, unit.lanes) * factor + factor)
         for place, total in zip(places, sums):
-            code.store(array, place, total)
-    library = compile_functions({"spin": code.function()}, tvm.target.Target(dp.host_target()))
+            code.store(array, place, load(total, 0, unit.lanes))
+    library = compile_functions({"spin": code.function()}, dp.host_target())
     zeros = to_tensor(np.zeros(THREADS * size, "float32"))
     seconds = min(timed(lambda: library["spin"](zeros))[1] for _ in range(40))
     return {"rate": 2 * THREADS * size * steps / seconds}
@@ -210,4 +214,5 @@ def large(path: str, shape: list[int]) -> Figures:
 
 if __name__ == "__main__":
     measurements = {f.__name__: f for f in (model, operations, peak, symbolic, stages, large)}
+    warnings.filterwarnings("error", "The fast kernels")
     print(json.dumps(measurements[sys.argv[1]](*json.loads(sys.argv[2]))))

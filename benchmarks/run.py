@@ -81,7 +81,7 @@ class Bench:
         for label, (data, weights, attrs) in PRODUCTS.items():
             for stem, dtype in ("bf16", "bfloat16"), ("fp32", "float32"):
                 generated.product(self.scratch / f"{stem}.onnx", dtype, data, weights, **attrs)
-            x = np.random.default_rng(0).standard_normal(data, "float32")
+            x = np.random.default_rng(0).standard_normal(data).astype("float16")
             for purpose in "sample", "test":
                 np.savez(self.scratch / f"{purpose}_0.npz", x=x)
             found = [figures for _, figures in self.engines(self.scratch, {})]

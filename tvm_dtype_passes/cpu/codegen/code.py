@@ -125,7 +125,7 @@ class Code:
         if IR == "relay":
             self._add(tir.AssertStmt(condition, text(problem), tir.Evaluate(0)))
         else:
-            self._add(tir.AssertStmt(text("ValueError"), condition, [text(problem)]))
+            self._add(tir.AssertStmt(condition, text("ValueError"), [text(problem)]))
 
     def allocate(self, dtype: str, count: int | Expr, name: str) -> Any:
         """A small array of a fixed size lies on the stack, and any other in TVM's workspace."""
