@@ -7,7 +7,7 @@ RELAY := .venv/relay/bin
 RELAX_026 := .venv/relax-0.26/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-relax test-relay test-0.26 test-models test-minilm test-wheel
+.PHONY: demo test test-relax test-relay test-slow test-0.26 test-models test-minilm test-wheel
 .PHONY: lint tutorials operators bench
 
 demo: .venv/relax/ready
@@ -20,6 +20,10 @@ test-relax: .venv/relax/test
 
 test-relay: .venv/relay/test
 	$(RELAY)/python $(PYTEST)
+
+test-slow: .venv/relax/test .venv/relay/test
+	$(RELAX)/python $(PYTEST) -m slow
+	$(RELAY)/python $(PYTEST) -m slow
 
 test-0.26: .venv/relax-0.26/test
 	$(RELAX_026)/python $(PYTEST) $(addprefix tests/test_,$(addsuffix .py,\

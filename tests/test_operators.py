@@ -23,7 +23,13 @@ def is_accepted(name, feeds):
     return True
 
 
-@pytest.mark.parametrize("dtype", dtypes.ALL)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        dtype if dtype in (*dtypes.HALVES, "int8") else pytest.param(dtype, marks=pytest.mark.slow)
+        for dtype in dtypes.ALL
+    ],
+)
 def test_a_stock_build_agrees_with_numpy_after_the_passes(dtype):
     feeds = operands(dtype)
     names = [name for name in CALLS if is_defined(name, dtype) and is_accepted(name, feeds)]
