@@ -261,6 +261,19 @@ def test_sign_of_unsigned_integers():
     assert_identical(compiled(one_node("Sign", feeds))(feeds), [np.uint64([0, 1, 1])])
 
 
+def test_bitwise_not_of_a_symbolic_length():
+    x = np.uint8([0, 5, 255])
+    assert_identical(compiled(parse("(uint8[n] x) => (y) { y = BitwiseNot(x) }"))({"x": x}), [~x])
+
+
+@pytest.mark.parametrize("shape", ["batch, 2, 3, 4", "1, 2, height, 4"])
+def test_transposed_convolution_of_a_symbolic_size(shape):
+    attributes = "strides = [2, 3], dilations = [2, 1], pads = [1, 2, 0, 1]"
+    text = f"(float[{shape}] x) => (y) {{ y = ConvTranspose<{attributes}>(x, w) }}"
+    model = parse(text, w=noise(2, 3, 3, 2))
+    assert_as_reference(model, {"x": noise(1, 2, 3, 4)}, "float32")
+
+
 def test_a_width_that_the_schema_does_not_list():
     """PyTorch exports bfloat16 convolutions in opsets whose Conv takes none."""
     feeds = {"x": noise(1, 2, 4, 4, dtype="bfloat16")}

@@ -196,17 +196,26 @@ def _conv(node: Node, x: Value, weight: Value) -> Value:
     return op.concat(*(op.conv(*pair, dtype=dtype, **attrs) for pair in pairs), axis=1)
 
 
+def _spread_out(x: Value, axis: int, stride: int) -> Value:
+    """Follow each element along `axis` with `stride - 1` zeros."""
+    if stride == 1:
+        return x
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    widths = tuple((0, stride - 1 if i == axis + 1 else 0) for i in range(x.rank + 1))
+    padded = op.pad(reshape(x, (*before, size, 1, *after)), 0, widths=widths)
+    return reshape(padded, (*before, size * stride, *after))
+
+
 def _conv_transpose(node: Node, x: Value, weight: Value) -> Value:
     """An ordinary convolution of the input, spread out with zeros, with the mirrored kernel."""
     attrs, groups, window = node.attrs, node.attrs["groups"], weight.shape[2:]
-    for axis, extent in enumerate(window):
-        stride, (before, _) = attrs["strides"][axis], attrs["padding"][axis]
-        reach = (extent - 1) * attrs["dilation"][axis]
-        spread = positions(node.output.shape[axis + 2] + reach) + (before - reach)
-        present = op.equal(spread % stride, 0) & (spread >= 0)
-        present = present & (spread // stride < scalar(x.shape[axis + 2]))
-        x = op.take(x, spread // stride, axis=axis + 2, mode="clip")
-        x = op.where(along(present, [axis + 2], x.rank), x, 0)
+    padding = []
+    for axis, (extent, stride) in enumerate(zip(window, attrs["strides"])):
+        reach, (before, after) = (extent - 1) * attrs["dilation"][axis], attrs["padding"][axis]
+        lead, trail = reach - before, reach - after + attrs["output_padding"][axis] - (stride - 1)
+        x = _spread_out(x, axis + 2, stride)
+        x = narrow(x, axis + 2, max(-lead, 0), x.shape[axis + 2] + min(lead, 0) + min(trail, 0))
+        padding.append((max(lead, 0), max(trail, 0)))
     kernels = permute(
         reshape(weight, (groups, -1, weight.shape[1], dims.size(window))), (0, 2, 1, 3)
     )
@@ -216,7 +225,7 @@ def _conv_transpose(node: Node, x: Value, weight: Value) -> Value:
         reshape(kernels, (node.output.shape[1], -1, *window)),
         strides=(1,) * len(window),
         dilation=attrs["dilation"],
-        padding=((0, 0),) * len(window),
+        padding=tuple(padding),
         groups=groups,
         dtype=node.output.dtype,
     )
@@ -312,6 +321,7 @@ DEFINITIONS: dict[str, Definition] = {
     "all": _truth("min"),
     "any": _truth("max"),
     "sign": lambda node, x: op.minimum(x, 1),  # of unsigned integers
+    "bitwise_not": lambda node, x: op.bitwise_xor(x, ~np.zeros((), x.dtype)),
     "square": lambda node, x: x * x,
     "round": _in_float32(_round_to_even),
     "round_away": _in_float32(_round_away),

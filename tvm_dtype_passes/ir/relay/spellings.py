@@ -36,6 +36,8 @@ def can_spell(node: Node) -> bool:
             return len(a) == len(b) and (len(a) == 2 or (len(a) == 3 and a[0] == b[0]))
         case "floor_mod" | "floor_divide":  # as vectors, these fail a recent LLVM's verifier
             return node.output.dtype not in dtypes.SIGNED or dims.size(node.output.shape) == 1
+        case "bitwise_not":  # its shape function is that of an op with two operands
+            return dims.is_static(node.output.shape)
         case "conv":
             return node.output.rank == 4 or attrs["groups"] == 1
         case "conv_transpose":
