@@ -51,7 +51,8 @@ lint: .venv/relax/lint
 tutorials: .venv/relax/torch .venv/relax/tutorials .venv/relay/tutorials
 	set -e; for notebook in tutorials/*.ipynb; do \
 		case $$notebook in *relay.ipynb) bin=$(RELAY);; *) bin=$(RELAX);; esac; \
-		PATH="$(CURDIR)/$$bin:$$PATH" jupyter-execute --inplace --timeout 900 $$notebook; \
+		PATH="$(CURDIR)/$$bin:$$PATH" jupyter-nbconvert --execute --inplace \
+			--ExecutePreprocessor.record_timing=False $$notebook; \
 	done
 
 operators: .venv/relax/test .venv/relay/test

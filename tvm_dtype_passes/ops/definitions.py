@@ -322,6 +322,7 @@ DEFINITIONS: dict[str, Definition] = {
     "any": _truth("max"),
     "sign": lambda node, x: op.minimum(x, 1),  # of unsigned integers
     "bitwise_not": lambda node, x: op.bitwise_xor(x, ~np.zeros((), x.dtype)),
+    "negative": lambda node, x: op.bitwise_not(x) + 1,
     "square": lambda node, x: x * x,
     "round": _in_float32(_round_to_even),
     "round_away": _in_float32(_round_away),

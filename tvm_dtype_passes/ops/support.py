@@ -52,7 +52,7 @@ _REMEDIES: list[tuple[Iterable[str], Iterable[str], str | None]] = [
     (SIGNATURES, HALVES, "float32"),
     ((*NORMS, "erf", "gelu"), ("float64",), DEFINED),
     (("mean", "power"), INTEGERS, DEFINED),
-    (("sign",), dtypes.UNSIGNED, DEFINED),  # TVM looks for a -1
+    (("sign", "negative"), dtypes.UNSIGNED, DEFINED),  # TVM needs a -1 for them
     (FRACTIONAL, (*INTEGERS, "bool"), "float64"),
     (_SORTS, _NARROW, "int32"),
     (_SORTS, ("uint32",), "int64"),
