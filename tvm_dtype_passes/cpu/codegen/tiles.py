@@ -23,6 +23,8 @@ _GROUP_ELEMENTS = 32 * 1024
 _BLOCK_ROWS = 108, 288  # the most in a deep block, and in a shallow one
 _FETCHING_ROWS = 48  # so many rows of a block share the fetching of the next panel
 _WORTH_THREADS = 30_000  # multiplications
+_FEW_ROWS = 2  # with no more, a product waits for memory and not for arithmetic
+_STREAMS = 4  # a core reads memory a fifth faster at this many places than at one
 _LINE = 64  # bytes
 
 
@@ -42,10 +44,21 @@ class _Block(NamedTuple):
     tiles: Expr  # down a panel
 
 
+class _Tile(NamedTuple):
+    block: _Block
+    panel: Expr
+    number: Expr  # down the block
+    sums: Any
+    start: Expr  # of its own among the sums
+
+
 class _Loops:
     def __init__(self, emitter: Emitter, piece: Piece, product: Product) -> None:
         self.emitter, self.code, self.piece, self.product = emitter, emitter.code, piece, product
         self.height, self.width = product.tile
+        panels = product.operands[1]
+        assert isinstance(panels, Load)
+        self.panels, self.array = panels, emitter.arrays[panels.source]
         self.rows = tuple(pair for pair in piece.axes if pair[0] in product.rows)
         self.columns = dict(piece.axes)[product.column]
         others = (*product.rows, product.column)
@@ -104,15 +117,16 @@ class _Loops:
             code.loop(0, slabs) as slab,
             code.loop(0, tir.min(end - begin - group * slots, slots)) as slot,
         ):
-            task, steps = begin + group * slots + slot, code.part(self.depth, slabs, slab)
+            task = begin + group * slots + slot
             panel = code.let(tir.truncdiv(task, block.tiles))
-            tile = code.let(task - panel * block.tiles)
-            rows = code.let(tir.min(block.rows - tile * height, height))
-            point, own = block.point.at({self.product.column: panel}), slot * (height * self.width)
+            number = code.let(task - panel * block.tiles)
+            tile = _Tile(block, panel, number, sums, slot * (height * self.width))
+            rows = code.let(tir.min(block.rows - number * height, height))
+            steps = code.part(self.depth, slabs, slab)
             for offsets in self._heights(rows):
-                self._multiply(block.array, offsets, point, tile, steps, sums, own)
+                self._multiply(tile, offsets, *steps)
             with code.when(tir.EQ(slab, slabs - 1)):
-                self._finish(block.point, panel, block.first + tile * height, rows, sums, own)
+                self._finish(tile, rows)
 
     def _heights(self, rows: Expr) -> Iterator[list[Expr]]:
         """Each height of tile has code of its own. One that is too tall repeats the last row."""
@@ -123,68 +137,71 @@ class _Loops:
             with self.code.when(tir.And(integer(shorter) < rows, rows <= taller)):
                 yield [row if exact else tir.min(rows - 1, row) for row in range(taller)]
 
-    def _multiply(
-        self,
-        block: Any,
-        rows: list[Expr],
-        point: Point,
-        tile: Expr,
-        steps: tuple[Expr, Expr],
-        sums: Any,
-        own: Expr,
-    ) -> None:
-        """Add these steps of the depth to a tile's sums, which lie in `sums` from `own` on."""
+    def _multiply(self, tile: _Tile, rows: list[Expr], first: Expr, last: Expr) -> None:
+        """Add these steps of the depth to a tile's sums."""
         code, dtype, lanes = self.code, self.product.dtype, self.emitter.cpu.lanes
-        panels = self.product.operands[1]
-        assert isinstance(panels, Load)
-        array, (first, last) = self.emitter.arrays[panels.source], steps
         columns = range(0, self.width, lanes)
         places = [row * self.width + column for row in range(len(rows)) for column in columns]
-        # While the tiles of a block work on one panel, they fetch the next between them.
-        fetchers = -(-min(terms.estimate(volume(self.rows)), _FETCHING_ROWS) // self.height)
-        share = -(-self.width // fetchers)
-        panel = self.emitter.position(panels.index, point) + first * self.width
-        ahead = self.depth * self.width + tir.min(tile, fetchers - 1) * share * (last - first)
-        corner = tile * self.height * self.pitch + first
-        outside = [code.let(x) for x in (panel, panel + ahead, corner, last - first, own)]
+        point = tile.block.point.at({self.product.column: tile.panel})
+        panel = self.emitter.position(self.panels.index, point) + first * self.width
+        corner = tile.number * self.height * self.pitch + first
+        outside = [code.let(x) for x in (panel, corner, last - first, tile.start)]
 
         with code.apart("tile"):  # among the loops around it, LLVM would spill the sums
-            panel, ahead, corner, count, own = map(code.let, outside)
-            starts = [code.let(corner + row * self.pitch) for row in rows]
+            panel, corner, count, start = map(code.let, outside)
+            lefts = [code.let(corner + row * self.pitch) for row in rows]
             registers = [code.allocate(dtype, lanes, "sum") for _ in places]
             for register in registers:
                 code.store(register, 0, literal(0, dtype, lanes))
             with code.when(first > 0):
                 for register, place in zip(registers, places):
-                    code.store(register, 0, load(sums, own + place, lanes))
-            with code.loop(0, count) as step:
-                for offset in range(0, share, _LINE // np.dtype(panels.dtype).itemsize):
-                    code.prefetch(array, ahead + step * share + offset)
-                here = panel + step * self.width
-                right = [code.let(convert(load(array, here + at, lanes), dtype)) for at in columns]
-                for row, start in enumerate(starts):
-                    left = code.let(splat(load(block, start + step), lanes))
-                    for factor, register in zip(right, registers[row * len(columns) :]):
-                        code.store(register, 0, left * factor + load(register, 0, lanes))
+                    code.store(register, 0, load(tile.sums, start + place, lanes))
+            for step in self._steps(tile, len(rows), panel, count):
+                here = (load(self.array, panel + step * self.width + at, lanes) for at in columns)
+                factors = [code.let(convert(vector, dtype)) for vector in here]
+                for row, left in enumerate(lefts):
+                    element = code.let(splat(load(tile.block.array, left + step), lanes))
+                    for factor, register in zip(factors, registers[row * len(columns) :]):
+                        code.store(register, 0, element * factor + load(register, 0, lanes))
             for register, place in zip(registers, places):
-                code.store(sums, own + place, load(register, 0, lanes))
+                code.store(tile.sums, start + place, load(register, 0, lanes))
 
-    def _finish(
-        self, point: Point, panel: Expr, first: Expr, count: Expr, sums: Any, own: Expr
-    ) -> None:
+    def _steps(self, tile: _Tile, height: int, panel: Expr, count: Expr) -> Iterator[Expr]:
+        """The loop over a tile's depth, in the way that best gets the panel out of memory."""
+        code, rows = self.code, volume(self.rows)
+        if height <= _FEW_ROWS and (rows == height or not isinstance(rows, int)):
+            length = code.let(tir.truncdiv(count, _STREAMS))
+            with code.loop(0, length) as step:
+                yield from (step + length * stream for stream in range(_STREAMS))
+            with code.loop(length * _STREAMS, count) as step:
+                yield step
+            return
+        # While the tiles of a block work on one panel, they fetch the next between them.
+        fetchers = -(-min(terms.estimate(rows), _FETCHING_ROWS) // self.height)
+        share = -(-self.width // fetchers)
+        following = panel + self.depth * self.width
+        ahead = code.let(following + tir.min(tile.number, fetchers - 1) * share * count)
+        with code.loop(0, count) as step:
+            for offset in range(0, share, _LINE // np.dtype(self.panels.dtype).itemsize):
+                code.prefetch(self.array, ahead + step * share + offset)
+            yield step
+
+    def _finish(self, tile: _Tile, count: Expr) -> None:
         """Compute and store the kernel's result from a tile of sums."""
         emitter, code, column = self.emitter, self.code, self.product.column
+        panel, first = tile.panel, tile.block.first + tile.number * self.height
         parts = terms.walk(self.piece.term, known=[self.product])
         rows = merge_axes(self.rows, [*terms.indexes(parts), self.piece.target])
         left, whole = panel * self.width, code.size(self.columns // self.width)
 
         def store(at: Point, row: Expr) -> None:
-            value = load(sums, own + row * self.width + at.coordinates[column] - left, at.lanes)
+            place = tile.start + row * self.width + at.coordinates[column] - left
+            value = load(tile.sums, place, at.lanes)
             result = emitter.evaluate(self.piece.term, at, {self.product: lambda _: value})
             emitter.write(emitter.result, self.piece.target, at, result)
 
         with code.loop(0, count) as row:
-            point = point.at(emitter.unravel(first + row, rows))
+            point = tile.block.point.at(emitter.unravel(first + row, rows))
             if self.columns // self.width != 0:
                 with code.when(panel < whole):
                     store(point.vector(column, left, self.width), row)

@@ -62,7 +62,9 @@ def _is_expandable(node: Node) -> bool:
         return False
     if node.op == "power":
         exponent = node.inputs[1].constant
-        if exponent is None or exponent.shape or exponent not in (1, 2, 3, 4):
+        if exponent is None or exponent.size != 1 or exponent.item() not in (1, 2, 3, 4):
+            return False
+        if node.output.rank != node.inputs[0].rank:
             return False
     if node.op in ("adaptive_avg_pool", "adaptive_max_pool") and set(node.attrs["sizes"]) != {1}:
         return False
@@ -83,7 +85,7 @@ def _softmax(node: Node, x: Value) -> Value:
 
 def _power(node: Node, x: Value, exponent: Value) -> Value:
     assert exponent.constant is not None
-    return functools.reduce(op.multiply, [x] * int(exponent.constant))
+    return functools.reduce(op.multiply, [x] * int(exponent.constant.item()))
 
 
 def _along_axis(node: Node, x: Value, vector: Value) -> Value:
