@@ -25,8 +25,11 @@ REFUSALS = re.compile(
     "|count_include_pad is ambiguous"
     r"|\((Random\w+|ImageDecoder|TfIdfVectorizer|DequantizePacked)\b.*not supported"
 )
-# `onnx.reference` lacks the first, and computes the second in float32 whatever it is given.
-NO_WIDE_REFERENCE = {"Scatter", "DynamicQuantizeLinear"}
+NO_WIDE_REFERENCE = {
+    "Scatter",  # `onnx.reference` lacks it
+    "DynamicQuantizeLinear",  # it computes in float32 whatever it is given
+    "CastLike",  # a wider operand asks for another cast
+}
 
 
 @dataclass

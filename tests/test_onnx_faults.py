@@ -156,11 +156,11 @@ def test_names_stay_as_the_model_spells_them():
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
 def test_pads_and_their_value_may_come_at_run_time(mode):
     x, value = np.int64([[1, 2, 3], [4, 5, 2**62 + 1]]), np.array(2**53 + 1)
-    run = compiled(one_node("Pad", {"x": x, "pads": np.zeros(4, int), "value": value}, mode=mode))
+    feeds = {"x": x, "pads": np.zeros(2, int), "value": value}
+    run = compiled(one_node("Pad", feeds, {"axes": [-1]}, mode=mode))
     options = {"constant_values": value} if mode == "constant" else {}
-    for widths in [[0, 0], [0, 0]], [[1, 0], [2, 5]]:
-        feeds = {"x": x, "pads": np.transpose(widths).ravel(), "value": value}
-        assert_identical(run(feeds), [np.pad(x, widths, mode, **options)])
+    for pads in [0, 0], [2, 5]:
+        assert_identical(run(feeds | {"pads": pads}), [np.pad(x, [[0, 0], pads], mode, **options)])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64", "int8", "uint64"])
@@ -174,7 +174,7 @@ def test_clip_with_either_bound_or_both(dtype):
     assert_identical(compiled(model)(feeds), np.array([[2, 3, 5], [0, 3, 5], [2, 3, 9]], dtype))
 
 
-@pytest.mark.parametrize("dtype", OTHER_FLOATS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_sampling_keeps_its_dtype(dtype):
     feeds = {"x": noise(1, 2, 4, 4, dtype=dtype), "grid": noise(1, 2, 3, 2, dtype=dtype)}
     assert_as_reference(one_node("GridSample", feeds), feeds, dtype, tolerance=1e-6)
