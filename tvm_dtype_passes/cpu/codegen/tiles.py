@@ -15,6 +15,7 @@ import numpy as np
 from ...graph import dims
 from ..fusion import terms
 from ..fusion.terms import Index, Load, Piece, Product, merge_axes, volume
+from ..fusion.tiles import FEW_ROWS
 from .code import Expr, convert, integer, literal, load, splat, tir
 from .points import Emitter, Point
 
@@ -23,7 +24,6 @@ _GROUP_ELEMENTS = 32 * 1024
 _BLOCK_ROWS = 108, 288  # the most in a deep block, and in a shallow one
 _FETCHING_ROWS = 48  # so many rows of a block share the fetching of the next panel
 _WORTH_THREADS = 30_000  # multiplications
-_FEW_ROWS = 2  # with no more, a product waits for memory and not for arithmetic
 _STREAMS = 4  # a core reads memory a fifth faster at this many places than at one
 _LINE = 64  # bytes
 
@@ -147,44 +147,59 @@ class _Loops:
         corner = tile.number * self.height * self.pitch + first
         outside = [code.let(x) for x in (panel, corner, last - first, tile.start)]
 
+        def zeros() -> list[Any]:
+            cells = [code.allocate(dtype, lanes, "sum") for _ in places]
+            for cell in cells:
+                code.store(cell, 0, literal(0, dtype, lanes))
+            return cells
+
         with code.apart("tile"):  # among the loops around it, LLVM would spill the sums
             panel, corner, count, start = map(code.let, outside)
             lefts = [code.let(corner + row * self.pitch) for row in rows]
-            registers = [code.allocate(dtype, lanes, "sum") for _ in places]
-            for register in registers:
-                code.store(register, 0, literal(0, dtype, lanes))
+            registers = zeros()
             with code.when(first > 0):
                 for register, place in zip(registers, places):
                     code.store(register, 0, load(tile.sums, start + place, lanes))
-            for step in self._steps(tile, len(rows), panel, count):
-                here = (load(self.array, panel + step * self.width + at, lanes) for at in columns)
-                factors = [code.let(convert(vector, dtype)) for vector in here]
-                for row, left in enumerate(lefts):
-                    element = code.let(splat(load(tile.block.array, left + step), lanes))
-                    for factor, register in zip(factors, registers[row * len(columns) :]):
-                        code.store(register, 0, element * factor + load(register, 0, lanes))
+            for steps in self._steps(tile, len(rows), panel, count):
+                # A few sums would each wait for the step before, so several steps add up apart.
+                apart = len(steps) > 1 and len(places) <= _STREAMS
+                totals = zeros() if apart else registers
+                for step in steps:
+                    self._step(tile, panel + step * self.width, [x + step for x in lefts], totals)
+                for register, total in zip(registers, totals) if apart else ():
+                    code.store(register, 0, load(register, 0, lanes) + load(total, 0, lanes))
             for register, place in zip(registers, places):
                 code.store(tile.sums, start + place, load(register, 0, lanes))
 
-    def _steps(self, tile: _Tile, height: int, panel: Expr, count: Expr) -> Iterator[Expr]:
-        """The loop over a tile's depth, in the way that best gets the panel out of memory."""
+    def _step(self, tile: _Tile, right: Expr, lefts: list[Expr], totals: list[Any]) -> None:
+        """Add the product of a column of the block and a row of the panel."""
+        code, lanes, cells = self.code, self.emitter.cpu.lanes, iter(totals)
+        vectors = (load(self.array, right + at, lanes) for at in range(0, self.width, lanes))
+        factors = [code.let(convert(vector, self.product.dtype)) for vector in vectors]
+        for left in lefts:
+            element = code.let(splat(load(tile.block.array, left), lanes))
+            for factor, cell in zip(factors, cells):
+                code.store(cell, 0, element * factor + load(cell, 0, lanes))
+
+    def _steps(self, tile: _Tile, height: int, panel: Expr, count: Expr) -> Iterator[list[Expr]]:
+        """The loops over a tile's depth, in the way that best gets the panel out of memory."""
         code, rows = self.code, volume(self.rows)
-        if height <= _FEW_ROWS and (rows == height or not isinstance(rows, int)):
+        if height <= FEW_ROWS and (rows == height or not isinstance(rows, int)):
             length = code.let(tir.truncdiv(count, _STREAMS))
             with code.loop(0, length) as step:
-                yield from (step + length * stream for stream in range(_STREAMS))
+                yield [step + length * stream for stream in range(_STREAMS)]
             with code.loop(length * _STREAMS, count) as step:
-                yield step
+                yield [step]
             return
         # While the tiles of a block work on one panel, they fetch the next between them.
-        fetchers = -(-min(terms.estimate(rows), _FETCHING_ROWS) // self.height)
+        fetchers = max(min(terms.estimate(rows), _FETCHING_ROWS) // self.height, 1)
         share = -(-self.width // fetchers)
         following = panel + self.depth * self.width
         ahead = code.let(following + tir.min(tile.number, fetchers - 1) * share * count)
         with code.loop(0, count) as step:
             for offset in range(0, share, _LINE // np.dtype(self.panels.dtype).itemsize):
                 code.prefetch(self.array, ahead + step * share + offset)
-            yield step
+            yield [step]
 
     def _finish(self, tile: _Tile, count: Expr) -> None:
         """Compute and store the kernel's result from a tile of sums."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 _SUMS_IN_FLIGHT = 8  # two multiply-add units, each four cycles deep
+FEW_ROWS = 2  # with no more, a product waits for memory and not for arithmetic
 _TALLEST = 12  # each row needs an address of its own
 
 
@@ -35,7 +36,9 @@ class Cpu:
             panel = whole * step_cost(height(vectors), vectors) + step_cost(rest, vectors)
             return panel * _ceil_divide(columns, vectors * self.lanes)
 
-        vectors = min((4, 3, 2, 1), key=cost)
+        # Where memory is the limit, wider panels would only be harder to share among threads.
+        widest = min(32 // self.lanes, 4) if rows <= FEW_ROWS else 4
+        vectors = min(range(widest, 0, -1), key=cost)
         return height(vectors), vectors * self.lanes
 
 
