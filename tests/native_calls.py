@@ -80,15 +80,15 @@ UNARY = (
     *signatures.ROUNDINGS,
     *signatures.TESTS,
     *("negative", "abs", "sign", "square", "logical_not", "bitwise_not", "zeros_like", "ones_like"),
-    *("nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softplus", "nn.softmax"),
-    *("nn.log_softmax", "nn.batch_flatten", "nn.global_avg_pool2d", "nn.global_max_pool2d"),
+    *("nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softplus"),
+    *("nn.batch_flatten", "nn.global_avg_pool2d", "nn.global_max_pool2d"),
     *("flatten", "squeeze", "transpose", "permute_dims", "copy", "tril", "triu", "sort", "argsort"),
 )
 
 CALLS = {
     **each(UNARY, lambda f, x, y: f(x)),
     **each(signatures.FUNCTIONS, lambda f, x, y: f(x if is_float(x) else y)),
-    **each("variance std", lambda f, x, y: f(x if is_float(x) else y, 3)),
+    **each("variance std nn.softmax nn.log_softmax", lambda f, x, y: f(x if is_float(x) else y, 3)),
     **each(BINARY, lambda f, x, y: f(x, y)),
     **each("sum prod mean max min argmax argmin all any", lambda f, x, y: f(x, 3)),
     **each("flip reverse expand_dims", lambda f, x, y: f(x, 2)),

@@ -80,6 +80,12 @@ def test_evaluate_rounds_only_at_the_models_casts():
     assert dp.evaluate(source, {"x": [301]}, rounded=True)["y"].item() == np.inf
 
 
+def test_the_reference_truncates_a_float32_as_float32_holds_it():
+    text = "(float[1] x) => (y) { a = Log(x)  b = Div(a, log16)  c = Mul(b, k)  y = Cast<to=7>(c) }"
+    source = parse(text, log16=np.log(np.float32(16)), k=np.float32(8))
+    assert dp.evaluate(source, {"x": [2]})["y"].tolist() == [2]
+
+
 def test_an_opaque_op_is_named_until_it_is_taught(monkeypatch):
     from tvm_dtype_passes.ops import intervals, kernels
 

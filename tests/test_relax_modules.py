@@ -53,7 +53,7 @@ def test_symbolic_sizes_and_match_cast():
         return R.add(same, R.astype(R.arange(m), "bfloat16"))
     """)
     for shapes in None, {"x": (2, 4)}:
-        model = dp.compile(module, samples=[{"x": X[:1]}], shapes=shapes)
+        model = dp.compile(module, samples=[{"x": X}], shapes=shapes)
         assert_close(model.run({"x": X}).values(), [WIDE.ravel() + np.arange(8)], tolerance=1e-3)
         assert model.check({"x": X}).ok
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .comparison import Comparison, compare, tolerances
+from .comparison import Comparison, compare, rounding, tolerances
 from .display import Block, Displayed, Table
 from .divergence import Divergence, first_divergence
 from .errors import Error, listing
@@ -74,7 +74,7 @@ def check(
     allowed = tolerances(compiled) | tolerances(reference, only_casts=True)
 
     def judge(value: Value, got: np.ndarray, source: Value, want: np.ndarray) -> Comparison:
-        usual = max(allowed[value], allowed[source] / 2)
+        usual = max(allowed[value], allowed[source] / 2, rounding(got.dtype.name))
         return compare(got, want, usual if rtol is None else rtol, atol)
 
     opaque = OpaqueRunner(reference)

@@ -19,6 +19,10 @@ class Comparison(NamedTuple):
     ok: bool
 
 
+def rounding(dtype: str) -> float:
+    return _NOISE.get(dtype, 0)
+
+
 def tolerances(program: Program, only_casts: bool = False) -> dict[Value, float]:
     """Roundings are independent, so their squares add up along the noisiest path to a value."""
 
@@ -28,7 +32,7 @@ def tolerances(program: Program, only_casts: bool = False) -> dict[Value, float]
         return node is None or signature(node.op).kind not in ("move", "control")
 
     def own(value: Value) -> float:
-        return _NOISE.get(value.dtype, 0) ** 2 if rounds(value.producer) else 0
+        return rounding(value.dtype) ** 2 if rounds(value.producer) else 0
 
     variance = {value: own(value) for value in program.values()}
     for _ in program.functions:  # a callee may come after its caller

@@ -12,7 +12,7 @@ from .errors import Error
 from .graph import dims
 from .graph.graph import OBJECT, Graph, Node, Program, Value
 from .ops.kernels import KERNELS
-from .ops.signatures import FRACTIONAL, signature
+from .ops.signatures import COMPARISONS, FRACTIONAL, ROUNDINGS, signature
 
 Sizes: TypeAlias = dict[dims.Symbol, int]
 RunOpaque: TypeAlias = Callable[[Node, list[np.ndarray], Sizes], Sequence[np.ndarray]]
@@ -83,6 +83,8 @@ class Interpreter:
         return load(graph.outputs)
 
     def _compute(self, node: Node, operands: list[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
+        if _is_a_step(node):
+            operands = list(map(_as_float32_holds_it, operands, node.inputs))
         if node.op in KERNELS:
             results = compute(node, operands, sizes)
         elif self.run_opaque:
@@ -122,6 +124,17 @@ def compute(node: Node, operands: Sequence[np.ndarray], sizes: Sizes) -> list[np
         raise Error(f"{node}: {error}") from error
     arrays = map(np.asarray, results if isinstance(results, tuple) else [results])
     return [_as_kind_of(array, value.dtype) for array, value in zip(arrays, node.outputs)]
+
+
+def _is_a_step(node: Node) -> bool:
+    """Whether the last bit of an operand can make a whole unit of difference."""
+    to_integer = node.op == "cast" and node.output.dtype in dtypes.INTEGERS
+    return to_integer or node.op in (*ROUNDINGS, *COMPARISONS)
+
+
+def _as_float32_holds_it(array: np.ndarray, value: Value) -> np.ndarray:
+    """So that T5's int(log(2) / log(16) * 8) is 2, as it is in float32, and not 1."""
+    return dtypes.convert(array, "float32") if value.dtype == "float32" else array
 
 
 def _as_kind_of(array: np.ndarray, dtype: str) -> np.ndarray:

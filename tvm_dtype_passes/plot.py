@@ -55,13 +55,13 @@ def plot(tensors: Sequence["Tensor"]) -> Any:
 
 def _name_first_overflow(axes: Any, tensors: Sequence["Tensor"]) -> None:
     for place, tensor in enumerate(tensors):
-        if tensor.verdict == "observed" and tensor.range.peak > FLOAT16_MAX:
+        if tensor.verdict == "observed" and FLOAT16_MAX < tensor.range.peak < _EDGE:
             end = max(tensor.range, key=abs)
             axes.annotate(
                 f"{printable(tensor.name)[-40:]} reaches {end:.3g}",
-                (place, np.clip(end, -_EDGE, _EDGE)),
+                (place, end),
                 (place, np.copysign(_EDGE / 2, end)),
-                ha="right" if place > len(tensors) / 2 else "left",
+                ha="center",
                 va="center",
                 arrowprops={"arrowstyle": "->"},
                 parse_math=False,

@@ -18,6 +18,7 @@ _POLES = {
 }
 # These give a small result for other reasons than small operands.
 _NOT_SCALING = ("exp", "sigmoid", "softmax", "softplus", "subtract", "cos", "acos", "log", *NORMS)
+_RESHAPES = ("reshape", "transpose", "squeeze", "expand_dims")
 
 
 def spread(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
@@ -82,7 +83,11 @@ def residual_sums(program: Program) -> set[Value]:
 
 def terms_of(program: Program, sums: Iterable[Value]) -> set[Value]:
     """The sums, and all that is added up to them."""
-    passing = (n for n in program.walk() if _adds_tensors(n) or copied_operand(n) is not None)
+    passing = (
+        node
+        for node in program.walk()
+        if _adds_tensors(node) or copied_operand(node) is not None or node.op in _RESHAPES
+    )
     return set(spread(sums, ((node.output, value) for node in passing for value in node.inputs)))
 
 

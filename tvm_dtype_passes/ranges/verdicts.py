@@ -16,6 +16,7 @@ from .propagation import propagate
 HEADROOM = 4  # how far an input may take a tensor beyond what the samples showed
 # Rare tokens give a residual stream far larger outliers: in flan-t5-small, 50 times the usual.
 RESIDUAL_HEADROOM = 64
+_MASK = 1e8  # no activation, but the stand-in for infinity that an attention mask holds
 
 
 class Decision(NamedTuple):
@@ -125,8 +126,9 @@ class _Judge:
         if value.constant is not None:
             return Decision("float16", "proved", "a constant that fits", bound)
         if self._fits(value) and value not in self.sensitive:
-            return Decision("float16", "proved", "it fits on every input", bound)
-        if observed and observed.peak * HEADROOM > FLOAT16_MAX:
+            return Decision("float16", "proved", "it fits on every input", known)
+        is_masked = value in self.guarded and known.peak > _MASK
+        if observed and observed.peak * HEADROOM > FLOAT16_MAX and not is_masked:
             where = "past" if observed.peak > FLOAT16_MAX else "too near"
             return Decision("float32", "observed", f"{where} float16's limit on the samples", known)
         if value in self.guarded:
