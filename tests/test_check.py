@@ -28,13 +28,19 @@ def model(body, **constants):
             "overflow",
         ),
         (
+            model("big = Gemm(x, w, k)  y = Div(big, k)", w=noise(8, 8), k=9),
+            np.full((4, 8), 6e4),
+            "big",
+            "overflow",
+        ),
+        (
             model("small = Mul(x, k)  a = Mul(small, m)  y = Mul(a, m)", k=2**-8, m=2**4),
             X * 2**-14,
             "small",
             "underflow",
         ),
     ],
-    ids=["overflow", "an overflow that leaves the output finite", "underflow"],
+    ids=["overflow", "an overflow that leaves the output finite", "inside a Gemm", "underflow"],
 )
 def test_names_the_first_bad_tensor_and_its_remedy_works(source, x, name, cause):
     check = dp.compile(source, samples=SAMPLES).check({"x": x})

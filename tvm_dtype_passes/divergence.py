@@ -7,7 +7,7 @@ import numpy as np
 
 from . import dtypes
 from .comparison import Comparison
-from .graph.casts import copied_operand, op_of
+from .graph.casts import before_our_casts, copied_operand, op_of
 from .graph.graph import Program, Value
 from .interpreter import Interpreter, RunOpaque
 from .ranges.hazards import spread
@@ -37,7 +37,8 @@ def first_divergence(
     judge: Judge,
     wrong_outputs: Sequence[int],
 ) -> Divergence:
-    counterparts = _counterparts(reference, compiled)
+    stored = _stored_forms(reference)
+    counterparts = _counterparts(reference, compiled, stored)
     probes = list(dict.fromkeys(counterparts.values()))
     probed = compiled.with_main(outputs=probes, output_layout=(None,) * len(probes))
     probed.output_names = [f"probe_{index}" for index in range(len(probes))]
@@ -60,17 +61,26 @@ def first_divergence(
     guilty = spread(outputs, backward).keys() & counterparts.keys() | set(outputs)
     first = next(value for value in reference.main.values() if value in guilty)
 
-    operands = first.producer.inputs if first.producer else []
+    node = before_our_casts(first).producer
+    operands = [stored.get(x, x) for x in map(before_our_casts, node.inputs if node else [])]
     culprit = next((value for value in (first, *operands) if value in lost), first)
     cause = lost.get(culprit, "rounding")
     dtype = counterparts.get(culprit, culprit).dtype
     return Divergence(first.name, op_of(first), cause, _remedy(culprit, cause, dtype, reference))
 
 
-def _counterparts(reference: Program, compiled: Program) -> dict[Value, Value]:
+def _stored_forms(reference: Program) -> dict[Value, Value]:
+    """An importer computes some ops in float32. The tensor that users know is the cast of that."""
+    casts = (node.output for node in reference.main.nodes if node.inserted and node.op == "cast")
+    return {before_our_casts(value): value for value in casts if value.dtype in dtypes.HALVES}
+
+
+def _counterparts(
+    reference: Program, compiled: Program, stored: dict[Value, Value]
+) -> dict[Value, Value]:
     """For each tensor of the source's `main`, the narrowest copy of it that the model computes."""
     computed = [v for node in reference.main.nodes if not node.inserted for v in node.outputs]
-    sources = {value.name: value for value in computed if value.dtype in dtypes.ALL}
+    sources = {v.name: stored.get(v, v) for v in computed if v.dtype in dtypes.ALL}
     source_of: dict[Value | None, Value] = dict(zip(compiled.main.inputs, reference.main.inputs))
     for node in compiled.main.nodes:
         copied = copied_operand(node) if node.inserted else None

@@ -64,6 +64,7 @@ def _name_first_overflow(axes: Any, tensors: Sequence["Tensor"]) -> None:
                 ha="center",
                 va="center",
                 arrowprops={"arrowstyle": "->"},
+                bbox={"facecolor": "white", "edgecolor": "none", "pad": 1},
                 parse_math=False,
             )
             return

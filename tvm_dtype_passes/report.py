@@ -86,8 +86,9 @@ def _of_each_reason(tensors: list[Tensor]) -> list[Tensor]:
     counts: Counter[str] = Counter()
     turns = []
     for position, tensor in enumerate(tensors):
-        counts[tensor.reason] += 1
-        turns.append((counts[tensor.reason], position))
+        kind = tensor.reason.partition(" '")[0]  # less the name that it may end in
+        counts[kind] += 1
+        turns.append((counts[kind], position))
     return [tensors[i] for i in sorted(i for _, i in sorted(turns)[:_MOST_EXCEPTIONS])]
 
 

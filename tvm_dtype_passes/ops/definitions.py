@@ -267,8 +267,10 @@ def _arange(node: Node) -> Value:
 
 
 def _round_to_even(node: Node, x: Value) -> Value:
-    tie = op.equal(op.abs(x - op.trunc(x)), 0.5)
-    return op.where(tie, 2 * op.round_away(x * 0.5), op.round_away(x))
+    below = op.floor(x)
+    is_odd = op.floor(below * 0.5) < below * 0.5
+    rest = x - below
+    return op.where((rest > 0.5) | (op.equal(rest, 0.5) & is_odd), op.ceil(x), below)
 
 
 def _round_away(node: Node, x: Value) -> Value:
