@@ -76,6 +76,12 @@ def widen(array: np.ndarray) -> np.ndarray:
     return convert(array, "float64") if is_float(array.dtype) else array
 
 
+def all_finite(array: np.ndarray) -> bool:
+    if array.dtype == "float16":  # NumPy is ten times quicker on its bits, and this is on every run
+        return bool((array.view("uint16") & 0x7FFF).max(initial=0) < 0x7C00)
+    return bool(np.isfinite(array).all())
+
+
 def overflows(array: np.ndarray, dtype: str) -> np.ndarray:
     """Which elements lie outside `dtype`. A float dtype holds infinities and NaN."""
     array = widen(array)

@@ -48,15 +48,18 @@ def fit(data: Any, value: Value, *, rounded: bool = True) -> np.ndarray:
             f"{value.name!r} is bfloat16, and a uint16 array may be its bits or its numbers: "
             "pass `array.view(ml_dtypes.bfloat16)` or `array.astype('float32')`"
         )
-    unfit = dtypes.overflows(array, value.dtype)
-    if not dtypes.is_float(value.dtype) and dtypes.is_float(array.dtype):
-        unfit |= np.trunc(array) != array
-    if unfit.any():
-        error = Overflow(f"{value.name!r} is {value.dtype}, which cannot hold {array[unfit][0]}")
-        error.name = value.name
-        raise error
-    stays = not rounded and dtypes.is_float(value.dtype) and dtypes.is_float(array.dtype)
-    return array if stays else dtypes.convert(array, value.dtype)
+    converted, to_float = dtypes.convert(array, value.dtype), dtypes.is_float(value.dtype)
+    if not (to_float and dtypes.all_finite(converted)):
+        unfit = dtypes.overflows(array, value.dtype)
+        if not to_float and dtypes.is_float(array.dtype):
+            unfit |= np.trunc(array) != array
+        if unfit.any():
+            error = Overflow(
+                f"{value.name!r} is {value.dtype}, which cannot hold {array[unfit][0]}"
+            )
+            error.name = value.name
+            raise error
+    return array if to_float and dtypes.is_float(array.dtype) and not rounded else converted
 
 
 def _as_array(data: Any, value: Value) -> np.ndarray:

@@ -45,7 +45,8 @@ class Model:
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The outputs by name, in the model's order. Feeds are converted by value."""
         outputs = self._run(self._arrange(feeds))
-        if self._may_overflow and (names := [n for n, x in outputs.items() if not _is_finite(x)]):
+        suspects = outputs.items() if self._may_overflow else ()
+        if names := [name for name, array in suspects if not dtypes.all_finite(array)]:
             self._may_overflow = False
             warn(
                 f"The output {listing(names)} holds inf or NaN, and not every float16 tensor was "
@@ -100,9 +101,3 @@ class Model:
     def _run(self, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         results = self._library.run(self._converted(arrays))
         return dict(zip(self._outputs, map(dtypes.convert, results, self._outputs.values())))
-
-
-def _is_finite(array: np.ndarray) -> bool:
-    if array.dtype == "float16":  # NumPy is ten times quicker on its bits, and this is on every run
-        return bool((array.view("uint16") & 0x7FFF).max(initial=0) < 0x7C00)
-    return bool(np.isfinite(array).all())
