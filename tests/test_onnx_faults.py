@@ -274,6 +274,13 @@ def test_transposed_convolution_of_a_symbolic_size(shape):
     assert_as_reference(model, {"x": noise(1, 2, 3, 4)}, "float32")
 
 
+def test_round_takes_ties_to_even():
+    ties = np.float32([-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 2**23 - 0.5])
+    beside = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+    x = np.concatenate([ties, *beside, np.float32([2**23 + 1, -1e-30, np.inf, np.nan])])
+    assert_identical(compiled(one_node("Round", {"x": x}))({"x": x}), [np.rint(x)])
+
+
 def test_a_width_that_the_schema_does_not_list():
     """PyTorch exports bfloat16 convolutions in opsets whose Conv takes none."""
     feeds = {"x": noise(1, 2, 4, 4, dtype="bfloat16")}
