@@ -1,13 +1,19 @@
 """The generated kernels against NumPy: every kind of loop, with sizes that fit no tile."""
 
 import functools
+import importlib
 
+import numpy as np
 import pytest
-from cpu_programs import BATCH, F16, F32, LENGTH, check, weight
+import tvm
+from cpu_programs import BATCH, F16, F32, LENGTH, assert_agrees, build, check, feeds, weight
 
+from tvm_dtype_passes import ir
 from tvm_dtype_passes.graph.builder import op
 from tvm_dtype_passes.graph.indexing import narrow
+from tvm_dtype_passes.ir.version import IR
 
+tvm_ir = importlib.import_module(f"tvm.{IR}")
 SIZES = [{BATCH: 1, LENGTH: 1}, {BATCH: 2, LENGTH: 7}, {BATCH: 3, LENGTH: 45}]
 matmul = functools.partial(op.matmul, dtype=F32)
 
@@ -97,6 +103,22 @@ def test_convolution(data, kernel, options):
     check(lambda x: conv(x, *kernel, **options), (F16, data))
 
 
+def test_transposed_convolution():
+    def upsample(x):
+        sliding = window(stride=2, pad=(1, 1)) | {"output_padding": (1, 0)}
+        return op.conv_transpose(x, weight(20, 9, 3, 4), dtype=F32, **sliding)
+
+    check(upsample, (F16, (2, 20, 8, 9)))
+
+
+def test_weights_that_are_computed_from_constants():
+    def dequantized(x):
+        weights = (wide(weight(70, 50, dtype="uint8")) - 100) * weight(50, dtype=F32)
+        return matmul(x, weights), matmul(x, wide(weight(70, 33, dtype="bfloat16")))
+
+    check(dequantized, (F32, (30, 70)))
+
+
 def residual_network(x):
     def layer(x, *shape, **options):
         return op.cast(op.relu(conv(x, *shape, **options) * 0.1), dtype=F16)
@@ -147,6 +169,20 @@ def test_layer_norm():
         return op.layer_norm(x + 3, gamma, beta, axes=(1,), along=(1,), epsilon=1e-5)
 
     check(norm, (F32, (33, 100)))
+
+
+def test_batch_norm():
+    rng = np.random.default_rng(0)
+    vectors = rng.uniform(0.5, 2, (4, 20)).astype(F32)
+    x = tvm_ir.Var("x", tvm_ir.TensorType([2, 20, 8, 9], F32))
+    options = {"training": False} if IR == "relax" else {}
+    y = tvm_ir.op.nn.batch_norm(x, *map(tvm_ir.const, vectors), axis=1, **options)[0]
+    if IR == "relax":
+        builder = tvm_ir.BlockBuilder()
+        with builder.function("main", [x]):
+            builder.emit_func_output(y)
+    source = ir.read(builder.get() if IR == "relax" else tvm.IRModule.from_expr(y))
+    assert_agrees(source, build(source).run, feeds(source, {}))
 
 
 def test_moves():

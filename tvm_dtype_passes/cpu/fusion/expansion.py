@@ -57,18 +57,21 @@ def _is_view(value: Value) -> bool:
 
 
 def _is_expandable(node: Node) -> bool:
-    values = [*node.inputs, *node.outputs]
-    if any(value.dtype != node.output.dtype or 0 in value.shape for value in values):
+    x, attrs, values = node.inputs[0], node.attrs, [*node.inputs, *node.outputs]
+    if not x.rank or any(value.dtype not in FLOATS or 0 in value.shape for value in values):
         return False
-    if node.op == "power":
-        exponent = node.inputs[1].constant
-        if exponent is None or exponent.size != 1 or exponent.item() not in (1, 2, 3, 4):
-            return False
-        if node.output.rank != node.inputs[0].rank:
-            return False
-    if node.op in ("adaptive_avg_pool", "adaptive_max_pool") and set(node.attrs["sizes"]) != {1}:
-        return False
-    return node.output.dtype in FLOATS and node.inputs[0].rank > 0
+    match node.op:
+        case "conv_transpose":
+            return all(list(order) == sorted(order) for order in attrs["layouts"] or ())
+        case "power":
+            exponent = node.inputs[1].constant
+            whole = exponent is not None and exponent.size == 1 and exponent.item() in (1, 2, 3, 4)
+            suits = whole and node.output.shape == x.shape
+        case "adaptive_avg_pool" | "adaptive_max_pool":
+            suits = set(attrs["sizes"]) == {1}
+        case _:
+            suits = attrs.get("momentum") is None  # a batch norm has one in training
+    return suits and all(value.dtype == x.dtype for value in values)
 
 
 def _in_float32(definition: Definition) -> Definition:
@@ -93,6 +96,13 @@ def _along_axis(node: Node, x: Value, vector: Value) -> Value:
     return x + vector if node.op == "bias_add" else op.where(x > 0, x, x * vector)
 
 
+def _batch_norm(node: Node, x: Value, *vectors: Value) -> list[Value]:
+    gamma, beta, mean, variance = (along(v, node.attrs["along"], x.rank) for v in vectors)
+    y = (x - mean) * op.rsqrt(variance + node.attrs["epsilon"])
+    y = y * gamma if node.attrs["scale"] else y
+    return [y + beta if node.attrs["center"] else y, *vectors[2:]]
+
+
 def _split(node: Node, x: Value) -> list[Value]:
     axis, starts = node.attrs["axis"], (0, *node.attrs["starts"])
     return [narrow(x, axis, start, part.shape[axis]) for start, part in zip(starts, node.outputs)]
@@ -106,5 +116,7 @@ _EXPANSIONS: dict[str, Definition] = {
     "leaky_relu": lambda node, x: op.where(x > 0, x, x * node.attrs["alpha"]),
     "adaptive_avg_pool": lambda node, x: op.mean(x, axes=node.attrs["axes"], keepdims=True),
     "adaptive_max_pool": lambda node, x: op.max(x, axes=node.attrs["axes"], keepdims=True),
+    "batch_norm": _batch_norm,
+    "conv_transpose": DEFINITIONS["conv_transpose"],
     "split": _split,
 }
