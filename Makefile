@@ -8,7 +8,7 @@ RELAX_026 := .venv/relax-0.26/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 
 .PHONY: demo test test-relax test-relay test-slow test-0.26 test-models test-minilm test-wheel
-.PHONY: lint tutorials operators bench
+.PHONY: lint tutorials operators bench accuracy
 
 demo: .venv/relax/ready
 	$(RELAX)/tvm-dtype-passes demo
@@ -64,6 +64,9 @@ BENCHMARKED := minilm t5 resnet50 distilgpt2 smollm2 smollm2-token
 bench: .venv/relax/torch .venv/relay/test $(BENCHMARKED:%=$(MODELS)/%/done)
 	$(RELAX)/pip -q install -r benchmarks/requirements.txt
 	$(RELAX)/python benchmarks/run.py $(MODELS) --relay-python $(RELAY)/python
+
+accuracy: .venv/relax/torch $(BENCHMARKED:%=$(MODELS)/%/done)
+	$(RELAX)/python tests/models/accuracy.py $(MODELS)
 
 $(MODELS)/%/done: | .venv/relax/torch
 	$(RELAX)/python tests/models/export.py $(MODELS) $*

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
+from accuracy import feeds_in, measure
 from modules import dtypes_in
 
 import tvm_dtype_passes as dp
@@ -12,61 +12,49 @@ import tvm_dtype_passes as dp
 FOLDER = Path(os.environ.get("MODELS", "build/models"))
 
 
-def feeds_of(name, purpose):
-    return [dict(np.load(path)) for path in sorted(FOLDER.glob(f"{name}/{purpose}_*.npz"))]
+@pytest.fixture(params=["minilm", "t5"])
+def folder(request):
+    return FOLDER / request.param
 
 
-def assert_beats_pytorch(model, name, rename=dict):
-    """At most a third of the error of PyTorch's own bfloat16, and the check agrees."""
-    want, theirs = (
-        np.array([np.load(path) for path in sorted(FOLDER.glob(f"{name}/{stem}_*.npy"))])
-        for stem in ("want", "torch")
-    )
-    tests = list(map(rename, feeds_of(name, "test")))
-    ours = np.array([output for feeds in tests for output in model.run(feeds).values()], "float64")
-    assert np.linalg.norm(ours - want) <= np.linalg.norm(theirs - want) / 3
+def assert_right_and_narrow(model, folder, rename=dict, products=0.9):
+    found = measure(model, folder, rename)
+    assert found.of_pytorch <= 1 / 3
+    assert found.weights >= 0.95
+    assert found.products >= products
     assert "bfloat16" not in dtypes_in(model.module)
-    assert model.check(tests[0]).ok
+    assert model.check(rename(feeds_in(folder, "test")[0])).ok
 
 
-def float16_share(model):
-    return np.mean([tensor.after == "float16" for tensor in model.report.tensors])
+def test_with_samples(folder):
+    model = dp.compile(folder / "bf16.onnx", samples=feeds_in(folder, "sample"))
+    assert_right_and_narrow(model, folder)
 
 
-@pytest.mark.parametrize("name", ["minilm", "t5"])
-def test_with_samples(name):
-    model = dp.compile(FOLDER / name / "bf16.onnx", samples=feeds_of(name, "sample"))
-    assert_beats_pytorch(model, name)
-    assert float16_share(model) > 0.9
-
-
-@pytest.mark.parametrize("name", ["minilm", "t5"])
-def test_with_proofs_alone(name):
+@pytest.mark.parametrize(("name", "products"), [("minilm", 1), ("t5", 0.8)])
+def test_with_proofs_alone(name, products):
     model = dp.compile(FOLDER / name / "bf16.onnx", unproven="float32")
-    assert_beats_pytorch(model, name)
+    assert_right_and_narrow(model, FOLDER / name, products=products)
     assert {t.verdict for t in model.report.tensors if t.after == "float16"} == {"proved"}
 
 
 def test_the_check_finds_where_t5_overflows():
     with pytest.warns(dp.RangeWarning, match="assumed to fit"):
         model = dp.compile(FOLDER / "t5/bf16.onnx")
-    check = model.check(feeds_of("t5", "test")[0])
+    check = model.check(feeds_in(FOLDER / "t5", "test")[0])
     assert not check.ok
     assert check.first_divergence.cause == "overflow"
 
 
 @pytest.mark.relax
-@pytest.mark.parametrize("name", ["minilm", "t5"])
-def test_through_torch_export(name):
+def test_through_torch_export(folder):
     import torch
     from export import Network
 
-    network, samples = Network(name, torch.bfloat16), feeds_of(name, "sample")
+    network, samples = Network(folder.name, torch.bfloat16), feeds_in(folder, "sample")
     program = torch.export.export(network, network.arguments(samples[0]))
 
     def rename(feeds):
         return dict(zip(program.graph_signature.user_inputs, map(feeds.get, network.inputs)))
 
-    model = dp.compile(program, samples=map(rename, samples))
-    assert_beats_pytorch(model, name, rename)
-    assert float16_share(model) > 0.9
+    assert_right_and_narrow(dp.compile(program, samples=map(rename, samples)), folder, rename)
