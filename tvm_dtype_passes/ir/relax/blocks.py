@@ -10,8 +10,7 @@ from tvm import relax
 from ...graph.graph import Graph, Node, Value
 from ..writing import Expr
 
-# The memory planner of 0.26 does not count the uses of a match_cast's result, and overwrites it.
-_MATCH_LOSES_MEMORY = tvm.__version__.startswith("0.26")
+IS_0_26 = tvm.__version__.startswith("0.26")
 
 
 def is_dataflow(node: Node) -> bool:
@@ -56,7 +55,8 @@ class Blocks:
         var = kind(re.sub(r"\W", "_", name), expr.ty if ty is None else ty)
         binding = relax.VarBinding(var, expr) if ty is None else relax.MatchCast(var, expr, ty)
         self._bindings.append((self.in_dataflow, binding))
-        if _MATCH_LOSES_MEMORY and has_shape(ty) and has_shape(expr.ty):
+        # The memory planner of 0.26 misses the uses of a match_cast's result, and overwrites it.
+        if IS_0_26 and has_shape(ty) and has_shape(expr.ty):
             return self.bind(relax.op.reshape(expr, ty.shape), name, escapes=escapes)
         return var
 

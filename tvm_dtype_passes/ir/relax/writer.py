@@ -13,7 +13,7 @@ from .. import version
 from ..reading import declared_dtype, is_retyped, span
 from ..writing import Expr, arguments, blaming, parameters, spellable, tensor_of, with_output_names
 from .alignment import aligned
-from .blocks import Blocks, escaping, has_shape, is_dataflow
+from .blocks import IS_0_26, Blocks, escaping, has_shape, is_dataflow
 from .branches import has_intermediates, outline
 from .reader import fields, plain
 from .sizes import Sizes
@@ -90,9 +90,17 @@ class _Writer:
             self.exprs[value] = version.relax_constant(tensor_of(value), span(value))
         return self.exprs[value]
 
+    def _operand(self, value: Value) -> Expr:
+        scalar = None if value.rank else value.constant
+        if not (IS_0_26 and value.dtype == "uint64" and scalar is not None and scalar >= 2**63):
+            return self._expr(value)
+        # Lowering would make an immediate of this scalar, and 0.26 has none past int64.
+        vector = version.relax_constant(version.to_tensor(scalar.reshape(1)), span(value))
+        return self.blocks.bind(relax.op.reshape(vector, ()))
+
     def _node(self, node: Node) -> None:
         self.blocks.in_dataflow = is_dataflow(node)
-        operands = [self._expr(value) for value in node.inputs]
+        operands = list(map(self._operand, node.inputs))
         layout: Tree = None if len(node.outputs) == 1 else (None,) * len(node.outputs)
         if node.origin:
             expr, layout = _as_before(node, operands), node.origin.results
