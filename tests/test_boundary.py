@@ -126,6 +126,33 @@ def test_tvms_own_quantize_is_seen_through():
     assert_close(run_stock(module, STEPS), [np.vstack([STEPS, -ZEROS * SCALES])])
 
 
+def quantize(x):
+    zero = const(3, "int32" if IR == "relay" else "int8")
+    return (ops.qnn if IR == "relay" else ops).quantize(x, const(0.25, "float32"), zero, 0, "int8")
+
+
+@pytest.mark.parametrize(
+    ("after", "want"),
+    [
+        (ops.sort, np.sort(STEPS)),
+        (lambda q: ops.topk(q, 1, ret_type="values"), STEPS.max(1, keepdims=True)),
+        (lambda q: ops.topk(q, 1, ret_type="indices"), [[2], [1]]),
+        (lambda q: ops.nn.avg_pool1d(ops.reshape(q, (1, 1, 6)), 1), STEPS.reshape(1, 1, 6)),
+    ],
+)
+def test_a_scale_is_carried_through_the_whole_pipeline(after, want):
+    module = dp.pipeline(outputs="float32")(build(lambda x: after(quantize(x)), x=STEPS))
+    assert_identical(run_stock(module, STEPS), [np.float32(want)])
+
+
+def test_a_scale_that_cannot_be_followed_is_refused():
+    with pytest.raises(dp.Error, match=r"through cumsum .*dp\.Quantized"):
+        dp.CastOutputs("float32")(build(lambda x: ops.cumsum(quantize(x), 1), x=STEPS))
+    text = "(int8[3] q) => (y) { a = Abs(q)  y = DequantizeLinear(a, scale) }"
+    with pytest.raises(dp.Error, match=r"through abs .*dp\.Quantized"):
+        dp.CastInputs({"q": "float32"})(dp.from_onnx(parse(text, scale=SCALES[0])))
+
+
 @pytest.mark.relay
 def test_qnn_ops_state_their_scales():
     x, w = np.int8([[[[10]], [[-20]]]]), np.arange(6, dtype="int8").reshape(3, 2, 1, 1)

@@ -50,6 +50,26 @@ def test_names_the_first_bad_tensor_and_its_remedy_works(source, x, name, cause)
     assert dp.compile(source, samples=[*SAMPLES, {"x": x}]).check({"x": x}).ok
 
 
+def test_a_feed_that_underflows_its_input_is_found():
+    compiled = dp.compile(model("y = Mul(x, k)", k=1000), samples=SAMPLES)
+    divergence = compiled.check({"x": np.full((4, 8), 2e-8)}).first_divergence
+    assert (divergence.name, divergence.cause) == ("x", "underflow")
+
+
+def test_a_cast_that_legalizing_removed_does_not_round_the_reference():
+    source = parse("(int64[1] at) => (y) { p = Cast<to=16>(at)  y = Sin(p) }")
+    for bf16 in "float16", "keep":
+        assert dp.compile(source, bf16=bf16, samples=[{"at": [1]}]).check({"at": [3001]}).ok
+
+
+def test_integers_are_exact_unless_atol_says_otherwise():
+    feeds = {"x": np.linspace(-3, 3, 32).reshape(4, 8).astype(bfloat16)}
+    source = model("t = Tanh(x)  y = Mul(t, k)", k=8192)
+    compiled = dp.compile(source, samples=[feeds], outputs="int32")
+    assert "pass atol" in compiled.check(feeds).first_divergence.remedy
+    assert compiled.check(feeds, atol=8).ok
+
+
 def test_tolerances_follow_the_dtypes_and_can_be_overridden():
     source = model("h = MatMul(x, w)  y = Tanh(h)", w=noise(8, 8))
     models = [dp.compile(source, samples=SAMPLES, bf16=to) for to in ("float32", "float16", "keep")]

@@ -142,6 +142,10 @@ class TestIllTypedRelay:
         got = fixed(lambda x: x * ops.const(0.5), x=np.array([10, 2**30 + 2], "int32"))
         assert_identical(got, [np.array([5, 2**29 + 1], "int32")])
 
+    def test_among_constants_a_float_leads(self):
+        got = fixed(lambda k: ops.where(k, ops.const(0), ops.const(0.5)), k=np.array([True, False]))
+        assert_identical(got, [np.float32([0, 0.5])])
+
     def test_a_comparison_is_never_saturated(self):
         got = fixed(lambda x: x < ops.const(300), x=np.array([127], "int8"))
         assert_identical(got, [np.array([True])])

@@ -109,6 +109,25 @@ def test_a_mask_that_no_sample_uses_stays_wide():
     assert_right(source, {"x": X, "hidden": ~nothing}, samples=[{"x": X, "hidden": nothing}])
 
 
+@pytest.mark.parametrize("low", [-1e4, -6e4, -1e9])
+def test_a_mask_of_any_size_leaves_a_fully_masked_row_right(low):
+    source = model("t = Tanh(x)  scores = Add(t, mask)  y = Softmax(scores)", mask=[[low], [0]] * 2)
+    assert assert_right(source, {"x": X}, tolerance=4e-3, samples=SAMPLES).check({"x": X}).ok
+
+
+def test_terms_that_underflow_together_do_not_reach_a_pole():
+    source = model("a = Mul(x, k)  d = Sub(x, a)  y = Log(d)", k=0.5)
+    assert_right(
+        source, {"x": np.full((4, 8), 2**-30)}, input_ranges={"x": (-1, 1)}, unproven="fp32"
+    )
+
+
+def test_a_tensor_equals_its_own_maximum():
+    source = model("s = MatMul(x, w)  m = ReduceMax(s)  y = Equal(s, m)", w=noise(8, 8))
+    wide = {"samples": SAMPLES, "keep_float32": ["s"]}
+    assert assert_right(source, {"x": X}, **wide).run({"x": X})["y"].sum() == 1
+
+
 def test_an_epsilon_survives_a_row_of_zeros_that_no_sample_had():
     source = model("s = Mul(x, x)  e = Add(s, eps)  r = Sqrt(e)  y = Div(x, r)", eps=1e-12)
     assert_right(source, {"x": np.zeros((4, 8))}, samples=SAMPLES)

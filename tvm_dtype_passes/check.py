@@ -13,7 +13,7 @@ from .divergence import Divergence, first_divergence
 from .errors import Error, listing
 from .graph.graph import Program, Value
 from .interpreter import Interpreter
-from .opaque import OpaqueRunner
+from .opaque import is_opaque
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +58,7 @@ class Check(Displayed):
 
 
 def check(
-    reference: Program,
+    reference: Interpreter,
     inputs: Sequence[np.ndarray],
     compiled: Program,
     outputs: Sequence[np.ndarray],
@@ -70,20 +70,18 @@ def check(
     for name, tolerance in ("rtol", rtol), ("atol", atol):
         if tolerance is not None and not 0 <= tolerance < math.inf:
             raise Error(f"{name} must be a finite number and not negative, not {tolerance}")
-    # The reference rounds at the model's own casts, where a legalized model may not.
-    allowed = tolerances(compiled) | tolerances(reference, only_casts=True)
+    allowed = tolerances(compiled)
 
-    def judge(value: Value, got: np.ndarray, source: Value, want: np.ndarray) -> Comparison:
-        usual = max(allowed[value], allowed[source] / 2, rounding(got.dtype.name))
+    def judge(value: Value, got: np.ndarray, want: np.ndarray) -> Comparison:
+        usual = max(allowed[value], rounding(got.dtype.name))
         return compare(got, want, usual if rtol is None else rtol, atol)
 
-    opaque = OpaqueRunner(reference)
-    wanted = Interpreter(reference, opaque).run(inputs)
-    results = map(judge, compiled.main.outputs, outputs, reference.main.outputs, wanted)
-    found = dict(zip(reference.output_names, results))
+    results = map(judge, compiled.main.outputs, outputs, reference.run(inputs))
+    found = dict(zip(reference.program.output_names, results))
     wrong = [position for position, output in enumerate(found.values()) if not output.ok]
     divergence = None
     if wrong:
-        divergence = first_divergence(reference, inputs, opaque, compiled, run, judge, wrong)
-    unchecked = {node.attrs.get("kernel", node.op): None for node in opaque.ran}
+        divergence = first_divergence(reference, inputs, compiled, run, judge, wrong)
+    opaque = (node for node in reference.program.walk() if is_opaque(node))
+    unchecked = {node.attrs.get("kernel", node.op): None for node in opaque}
     return Check(found, divergence, tuple(unchecked))

@@ -23,12 +23,10 @@ def rounding(dtype: str) -> float:
     return _NOISE.get(dtype, 0)
 
 
-def tolerances(program: Program, only_casts: bool = False) -> dict[Value, float]:
+def tolerances(program: Program) -> dict[Value, float]:
     """Roundings are independent, so their squares add up along the noisiest path to a value."""
 
     def rounds(node: Node | None) -> bool:
-        if only_casts:
-            return node is not None and node.op == "cast" and not node.inserted
         return node is None or signature(node.op).kind not in ("move", "control")
 
     def own(value: Value) -> float:
@@ -47,7 +45,7 @@ def compare(got: np.ndarray, want: np.ndarray, rtol: float, atol: float | None) 
     if not dtypes.is_float(got.dtype):
         differs = got != want
         gap = max((abs(int(a) - int(b)) for a, b in zip(got[differs], want[differs])), default=0)
-        return Comparison(gap, 0, not gap)
+        return Comparison(gap, atol or 0, gap <= (atol or 0))
     got, want = dtypes.widen(got), dtypes.widen(want)
     differs = (got != want) & ~(np.isnan(got) & np.isnan(want))
     typical, got, want = _typical(want), got[differs], want[differs]

@@ -1,5 +1,6 @@
 """Finds the tensor at which a compiled model leaves its reference, and the likely cause."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -9,10 +10,10 @@ from . import dtypes
 from .comparison import Comparison
 from .graph.casts import before_our_casts, copied_operand, op_of
 from .graph.graph import Program, Value
-from .interpreter import Interpreter, RunOpaque
+from .interpreter import Interpreter
 from .ranges.hazards import spread
 
-Judge: TypeAlias = Callable[[Value, np.ndarray, Value, np.ndarray], Comparison]
+Judge: TypeAlias = Callable[[Value, np.ndarray, np.ndarray], Comparison]
 
 
 class Divergence(NamedTuple):
@@ -29,14 +30,14 @@ class Divergence(NamedTuple):
 
 
 def first_divergence(
-    reference: Program,
+    interpreter: Interpreter,
     inputs: Sequence[np.ndarray],
-    run_opaque: RunOpaque,
     compiled: Program,
     run: Callable[[Program], list[np.ndarray]],
     judge: Judge,
     wrong_outputs: Sequence[int],
 ) -> Divergence:
+    reference = interpreter.program
     stored = _stored_forms(reference)
     counterparts = _counterparts(reference, compiled, stored)
     probes = list(dict.fromkeys(counterparts.values()))
@@ -49,12 +50,12 @@ def first_divergence(
 
     def observe(source: Value, want: np.ndarray) -> None:
         if (value := counterparts.get(source)) is not None:
-            if judge(value, got[value], source, want).ok:
+            if judge(value, got[value], want).ok:
                 right.add(source)
             if loss := _loss(want, got[value]):
                 lost[source] = loss
 
-    Interpreter(reference, run_opaque, observe).run(inputs)
+    dataclasses.replace(interpreter, observe=observe).run(inputs)
     # A wrong tensor matters only if wrong ones lead from it to a wrong output.
     backward = ((result, source) for source, result in reference.flows() if source not in right)
     outputs = [reference.main.outputs[position] for position in wrong_outputs]
@@ -104,6 +105,8 @@ def _loss(want: np.ndarray, got: np.ndarray) -> str | None:
 
 
 def _remedy(source: Value, cause: str, dtype: str, reference: Program) -> str:
+    if not dtypes.is_float(source.dtype):
+        return "It comes from a float that lies near a step: pass atol if that is acceptable"
     if source.dtype == "bfloat16" and dtype == "float16":
         pattern = f"keep_float32=[{source.name!r}]"
         if cause == "rounding":

@@ -85,6 +85,8 @@ class Interpreter:
     def _compute(self, node: Node, operands: list[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
         if _is_a_step(node):
             operands = list(map(_as_float32_holds_it, operands, node.inputs))
+        elif node.op in ("softmax", "log_softmax") and node.output.dtype != "float64":
+            operands = list(map(_with_scores_absorbed, operands))
         if node.op in KERNELS:
             results = compute(node, operands, sizes)
         elif self.run_opaque:
@@ -135,6 +137,11 @@ def _is_a_step(node: Node) -> bool:
 def _as_float32_holds_it(array: np.ndarray, value: Value) -> np.ndarray:
     """So that T5's int(log(2) / log(16) * 8) is 2, as it is in float32, and not 1."""
     return dtypes.convert(array, "float32") if value.dtype == "float32" else array
+
+
+def _with_scores_absorbed(array: np.ndarray) -> np.ndarray:
+    """A mask's -1e9 swallows the score that is added to it, in every float but float64."""
+    return np.where(array < -1e6, dtypes.convert(array, "float32"), array)
 
 
 def _as_kind_of(array: np.ndarray, dtype: str) -> np.ndarray:

@@ -11,7 +11,9 @@ from .check import Check, check
 from .errors import Error, listing, warn
 from .feeds import Overflow, arrange, check_indices, tables_indexed
 from .graph.graph import Program, Value
+from .interpreter import Interpreter
 from .ir.version import IR
+from .opaque import OpaqueRunner
 from .passes.pipeline import Outcome
 from .passes.symbolic_bf16 import widen_symbolic_bf16
 from .report import report_of
@@ -63,18 +65,19 @@ class Model:
         the dtypes on the way to the output, and `atol` is `rtol` times its typical magnitude.
         """
         arrays = self._arrange(feeds)
-        sources = self._reference.main.inputs
-        # An input that is no longer bfloat16 is not rounded to it either.
-        exact = [
-            array if source.dtype == value.dtype else dtypes.widen(array)
-            for array, source, value in zip(arrays, sources, self._inputs)
-        ]
+        # What legalizing removed from the model, the reference does without too: the rounding of
+        # inputs and of casts to bfloat16. What float16 adds to that is what we are looking for.
+        given = arrange(self._inputs, feeds, rounded=False)
+        pairs = zip(self._reference.main.inputs, self._inputs, arrays, given)
+        exact = [array if old.dtype == new.dtype else raw for old, new, array, raw in pairs]
+        unrounded = ("bfloat16",) if self.report.tensors else ()
+        numpy = Interpreter(self._reference, OpaqueRunner(self._reference), unrounded=unrounded)
 
         def run_instead(program: Program) -> list[np.ndarray]:
             return cpu.build(ir.write(program), self._library.target).run(self._converted(arrays))
 
         got = list(self._run(arrays).values())
-        return check(self._reference, exact, ir.read(self.module), got, run_instead, rtol, atol)
+        return check(numpy, exact, ir.read(self.module), got, run_instead, rtol, atol)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a library that stock TVM loads. This needs a C++ compiler."""

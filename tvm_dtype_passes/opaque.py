@@ -10,20 +10,22 @@ from .graph import dims
 from .graph.builder import Builder, constant, repeat, symbols_of
 from .graph.graph import OBJECT, Node, Program, Value, name_values
 from .interpreter import Sizes
+from .ops.kernels import KERNELS
+from .ops.signatures import signature
 from .ops.support import working_dtypes
 from .passes.widen_ops import mend
 
 
+def is_opaque(node: Node) -> bool:
+    return node.op not in KERNELS and signature(node.op).kind != "control"
+
+
 class OpaqueRunner:
-    """A `run_opaque` for the interpreter. `ran` has the nodes that it was asked for."""
+    """A `run_opaque` for the interpreter."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
         self._built: dict[Node, tuple[cpu.Library, list[Value]]] = {}
-
-    @property
-    def ran(self) -> list[Node]:
-        return list(self._built)
 
     def __call__(
         self, node: Node, operands: list[np.ndarray], sizes: Sizes

@@ -50,6 +50,6 @@ def _restore(program: Program, old: Value, entry: Entry, x: Value) -> Value:
     if isinstance(entry, Quantized):
         return convert_quantized(x, old.dtype, entry, old.name)
     may_be_quantized = old.dtype in dtypes.INTEGERS and dtypes.is_float(entry)
-    if may_be_quantized and (parameters := quantization.as_consumed(program, old)):
+    if may_be_quantized and (parameters := quantization.of_input(program, old)):
         return quantize(x, constant(parameters[0]), constant(parameters[1]), old.dtype)
     return convert(x, old.dtype)

@@ -7,7 +7,7 @@ from .. import dtypes
 from ..graph.casts import copied_operand, uncast
 from ..graph.graph import Node, Program, Value
 from ..ops.intervals import Interval
-from ..ops.signatures import NORMS, signature
+from ..ops.signatures import COMPARISONS, NORMS, signature
 from .magnitudes import FLOAT16_MAX, FLOAT16_NORMAL
 
 # The operands near whose zero an op grows without bound.
@@ -17,8 +17,10 @@ _POLES = {
     "batch_norm": 4,
 }
 # These give a small result for other reasons than small operands.
-_NOT_SCALING = ("exp", "sigmoid", "softmax", "softplus", "subtract", "cos", "acos", "log", *NORMS)
+_NOT_SCALING = ("exp", "sigmoid", "softmax", "softplus", "cos", "acos", "log", *NORMS)
 _RESHAPES = ("reshape", "transpose", "squeeze", "expand_dims")
+_SELECTING = ("max", "min", "maximum", "minimum", "sort", "topk", "max_pool", "cast", "add")
+_LEAST_MASK = 1000
 
 
 def spread(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
@@ -52,14 +54,22 @@ def sensitive(
     def has_pole(node: Node) -> bool:
         return node.op in _POLES and (node.op != "power" or bounds[node.inputs[1]].low < 0)
 
-    def scales(node: Node | None) -> bool:
-        if node and node.op in ("add", "bias_add"):  # terms of both signs cancel in any dtype
-            return all(bounds[value].low >= 0 for value in node.inputs)
-        return node is None or node.op not in _NOT_SCALING
+    def cancels(node: Node | None) -> bool:
+        if node and node.op in ("add", "bias_add"):
+            return any(bounds[value].low < 0 for value in node.inputs)
+        return node is not None and node.op == "subtract"
 
-    poles = (node.inputs[_POLES[node.op]] for node in program.walk() if has_pole(node))
-    backward = ((b, a) for a, b in program.flows() if may_underflow(a) and scales(b.producer))
-    return set(spread(filter(may_underflow, poles), backward))
+    operands = (node.inputs[_POLES[node.op]] for node in program.walk() if has_pole(node))
+    poles = list(filter(may_underflow, operands))
+    backward = [
+        (result, source)
+        for source, result in program.flows()
+        if may_underflow(source) and not (result.producer and result.producer.op in _NOT_SCALING)
+    ]
+    # Terms of both signs cancel in any dtype, and matter only where no epsilon follows them.
+    bare = [value for value in poles if signed and bounds[value].floor == 0]
+    scaling = (step for step in backward if not cancels(step[0].producer))
+    return {*spread(poles, scaling), *spread(bare, backward)}
 
 
 def downstream(
@@ -93,6 +103,44 @@ def terms_of(program: Program, sums: Iterable[Value]) -> set[Value]:
 
 def _adds_tensors(node: Node) -> bool:
     return node.op == "add" and all(uncast(value).constant is None for value in node.inputs)
+
+
+def masked_scores(program: Program, bounds: Mapping[Value, Interval]) -> set[Value]:
+    """Sums with a mask such as BERT's -10000, on their way to a softmax.
+
+    They fit float16, but in steps of 8, which would garble a fully masked row.
+    """
+    steps = [
+        (value, node.output)
+        for node in program.walk()
+        if node.op in ("add", "multiply", "cast") or signature(node.op).kind == "move"
+        for value in node.inputs
+    ]
+    scores = (node.inputs[0] for node in program.walk() if node.op in ("softmax", "log_softmax"))
+    before = spread(scores, ((result, source) for source, result in steps))
+    steps = [step for step in steps if step[1] in before]
+    masks = (v for v in before if v.constant is not None and bounds[v].low <= -_LEAST_MASK)
+    sums = (v for v in spread(masks, steps) if v.producer and v.producer.op == "add")
+    return set(spread(sums, steps))
+
+
+def compared_with_themselves(program: Program) -> set[Value]:
+    """What leads to a comparison such as `x == max(x)`, which needs one precision on both sides."""
+    steps = [
+        (node.output, value)
+        for node in program.walk()
+        if node.op in _SELECTING or signature(node.op).kind == "move"
+        for value in node.inputs
+        if value.producer and dtypes.is_float(value.dtype)
+    ]
+    found: set[Value] = set()
+    for node in program.walk():
+        if node.op in COMPARISONS and all(
+            dtypes.is_float(v.dtype) and v.producer for v in node.inputs
+        ):
+            left, right = (spread([value], steps).keys() for value in node.inputs)
+            found.update(left | right if left & right else ())
+    return found
 
 
 def reachable_overflows(

@@ -90,6 +90,16 @@ class _Judge:
         for value in hazards.reachable_overflows(program, self.bounds, input_ranges):
             self.guarded.setdefault(value, "the inputs' ranges let it pass float16's limit")
 
+        # These need float32's precision, even where they fit.
+        self.precise = {
+            **dict.fromkeys(
+                hazards.masked_scores(program, self.bounds), "scores with a mask added"
+            ),
+            **dict.fromkeys(
+                hazards.compared_with_themselves(program), "compared with its own part"
+            ),
+        }
+
     def _finite_extent(self, value: Value) -> Interval:
         assert value.constant is not None
         is_finite = self.bounds[value].peak < float("inf")
@@ -125,6 +135,8 @@ class _Judge:
             )
         if value.constant is not None:
             return Decision("float16", "proved", "a constant that fits", bound)
+        if value in self.precise:
+            return Decision("float32", "guarded", self.precise[value], known)
         if self._fits(value) and value not in self.sensitive:
             return Decision("float16", "proved", "it fits on every input", known)
         is_masked = value in self.guarded and known.peak > _MASK

@@ -213,7 +213,10 @@ class _FunctionReader:
         if name in ROWS:
             roles = signature(ROWS[name][0]).roles(len(operands))
             data = [value for value, role in zip(operands, roles) if role != "i"]
-        variables = [value for value in data if value not in self.reader.fixed] or data[:1]
+        variables = [value for value in data if value not in self.reader.fixed]
+        if not variables and name != "nn.pad":  # among constants a float leads, or 0.5 would be 0
+            variables = [value for value in data if dtypes.is_float(value.dtype)][:1]
+        variables = variables or data[:1]
         try:
             return infer({})
         except Error as error:
