@@ -19,11 +19,12 @@ Figures = dict[str, Any]
 
 
 def seconds_per_call(function: Callable[[], Any], budget: float = 2) -> float:
-    """The median after a first call, which is the figure itself if it takes the whole budget."""
+    """The median after a first call, which loads the model."""
+    function()
     times: list[float] = []
     while sum(times) < budget:
         times.append(timed(function)[1])
-    return statistics.median(times[1:] or times)
+    return statistics.median(times)
 
 
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:

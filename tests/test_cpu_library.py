@@ -115,6 +115,12 @@ def test_export_names_a_missing_compiler(library, tmp_path, monkeypatch):
         library.export(tmp_path / "model.so")
 
 
+def test_running_needs_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CXX", "absent++")
+    check(layers, (F16, (40, 64)))
+
+
 def test_export_names_a_missing_folder(library, tmp_path):
     with pytest.raises(dp.Error, match="absent"):
         library.export(tmp_path / "absent" / "model.so")

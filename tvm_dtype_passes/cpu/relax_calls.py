@@ -3,7 +3,7 @@
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from ..graph.graph import Program, Tree, Value
 from ..ir.reading import Literal
@@ -19,4 +19,8 @@ class RelaxCalls:
 
     def link(self, module: Any, library: Any, names: list[str]) -> Any:
         others = module.attrs.get("external_mods", ()) if module.attrs else ()
-        return module.with_attr("external_mods", [*others, library])
+        module = module.with_attr("external_mods", [*others, library])
+        # With no TIR at all Relax links an empty C file, and needs a C++ compiler to run that.
+        name = f"{names[0]}_ballast"
+        module[name] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", name)
+        return module
