@@ -88,9 +88,10 @@ def slice_bounds(length: Dim, start: Dim | None, stop: Dim | None, step: int) ->
     span = normal(last - first if step > 0 else first - last)
     count = maximum(normal((span + abs(step) - 1) // abs(step)), 0)
     # A fixed index is taken to exist, so that x[:, 0] and x[:, -1] keep a static size.
-    is_plain = isinstance(start, int) and isinstance(stop, int) and step == 1
-    if is_plain and ((start, stop) == (0, 1) or (start == -1 and stop >= 2**31 - 1)):
-        return normal(start * (1 - length)), 1
+    if (start, stop, step) == (0, 1, 1):
+        return 0, 1
+    if (start, step) == (-1, 1) and isinstance(stop, int) and stop >= 2**31 - 1:
+        return normal(length - 1), 1
     return normal(first), count
 
 
