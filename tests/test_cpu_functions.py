@@ -4,9 +4,11 @@ import math
 
 import numpy as np
 import pytest
-from cpu_programs import F16, F32, build, program
+from cpu_programs import F16, F32, assert_agrees, build, program
 
+from tvm_dtype_passes.cpu.fusion.rules import DTYPES, RULES, has_rule
 from tvm_dtype_passes.graph.builder import emit, op
+from tvm_dtype_passes.ops.signatures import ARITHMETIC, COMPARISONS, LOGIC, SIGNATURES
 
 EXACT = {
     "exp": np.exp,
@@ -74,3 +76,20 @@ def test_softmax_of_masked_rows():
     (got,) = run(lambda x: op.softmax(x, axis=1), x)
     np.testing.assert_array_equal(got[0], 1 / 64)
     np.testing.assert_array_equal(got[1:], x[1:] == 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_elementwise_rule_in_every_dtype(dtype):
+    def compute(x, y):
+        results = [op.where(op.cast(y, dtype="bool"), x, y)]
+        results += [op.cast(x, dtype=other) for other in DTYPES]
+        for name in sorted(RULES.keys() - {"cast", "clip"}):
+            if SIGNATURES[name].kind == "elementwise":
+                is_binary = name in (*ARITHMETIC, *COMPARISONS, *LOGIC[1:])
+                results.append(emit(name, x, y) if is_binary else emit(name, x))
+        return [result for result in results if has_rule(result.producer)]
+
+    source = program(compute, *[(dtype, (2051,))] * 2)
+    numbers = np.random.default_rng(0).integers(dtype != "bool", 9, (2, 2051))
+    numbers = numbers % 2 if dtype == "bool" else numbers / 2 + 1
+    assert_agrees(source, build(source).run, list(numbers.astype(dtype)))

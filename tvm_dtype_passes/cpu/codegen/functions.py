@@ -133,7 +133,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "logical_not": _plain(tir.Not),
     "logical_and": _plain(tir.And),
     "logical_or": _plain(tir.Or),
-    "logical_xor": _plain(tir.NE),
+    "logical_xor": lambda code, a, b: tir.And(tir.Or(a, b), tir.Not(tir.And(a, b))),
     "isnan": _plain(tir.isnan),
     "isinf": lambda code, x: tir.EQ(tir.abs(x), _like(x, math.inf)),
     "isfinite": lambda code, x: tir.abs(x) < _like(x, math.inf),

@@ -14,7 +14,7 @@ from .terms import Apply, Reduce, Scalar, Term, cast, coordinate
 from .tiles import Cpu
 
 FLOATS = ("float16", "float32")
-_DTYPES = (*FLOATS, "bool", "int8", "uint8", "int16", "int32")
+DTYPES = (*FLOATS, "bool", "int8", "uint8", "int16", "int32")
 _ON_NUMBERS = ("add", "subtract", "multiply", "maximum", "minimum", "clip", "relu", *COMPARISONS)
 _ON_FLOATS = (
     *("divide", "negative", "abs", "floor", "ceil", "round", "sqrt", "rsqrt"),
@@ -27,12 +27,12 @@ _MOST_PARTS = 32  # of a concatenation, which has a loop nest for each
 
 def has_rule(node: Node) -> bool:
     values = [*node.inputs, *node.outputs]
-    if node.op not in RULES or any(v.dtype not in _DTYPES or 0 in v.shape for v in values):
+    if node.op not in RULES or any(v.dtype not in DTYPES or 0 in v.shape for v in values):
         return False
     data, result, attrs = node.inputs[0], node.output, node.attrs
     if RULES[node.op] is _elementwise or node.op == "broadcast_to":
         kinds = {value.dtype for value in node.inputs[node.op == "where" :]}
-        allowed = FLOATS if node.op in _ON_FLOATS else ("bool",) if node.op in LOGIC else _DTYPES
+        allowed = FLOATS if node.op in _ON_FLOATS else ("bool",) if node.op in LOGIC else DTYPES
         suits = kinds <= set(allowed) and not (node.op in _ON_NUMBERS and "bool" in kinds)
         return suits and len(kinds) == 1 and _broadcast([v.shape for v in values], result.shape)
     match node.op:
