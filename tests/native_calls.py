@@ -60,7 +60,7 @@ def windows(rank):
         **each(
             f"nn.max_pool{rank}d nn.avg_pool{rank}d nn.adaptive_avg_pool{rank}d "
             f"nn.adaptive_max_pool{rank}d",
-            lambda f, x, y: f(image(x, rank), (2,) * rank),
+            lambda f, x, y: f(image(x if is_float(x) else y, rank), (2,) * rank),
         ),
         **each(
             f"image.resize{rank}d",
@@ -137,6 +137,8 @@ else:
 
 def is_defined(name, dtype):
     """False where the op has no meaning, or no result that an integer holds."""
+    if name == "linear resize":  # TVM's has float32's precision, as docs/operators.md says
+        return dtype != "float64"
     if name in signatures.BITS:
         return not dtypes.is_float(dtype)
     return dtypes.is_float(dtype) or name not in ("asin", "acos", "atanh")

@@ -104,7 +104,7 @@ class Touches:
         ("explain m.onnx --samples pickle.npz", "pickle.npz is not an .npz file"),
         ("explain m.onnx --samples .", "can't read input_0.pb"),
         ("compile m.onnx -o no/m.so", "there is no folder no"),
-        ("compile m.onnx -o m.onnx", "that is the model"),
+        ("compile m.onnx -o m.onnx", "the command reads that file"),
     ],
 )
 def test_bad_input_exits_2_with_one_line(run, line, message):

@@ -210,6 +210,7 @@ def test_a_branch_that_no_sample_takes_is_not_called_observed():
     with pytest.warns(dp.RangeWarning, match="'a'"):
         dp.explain(source, samples=[small])
     assert_right(source, big, samples=[small, big])
+    assert_right(source, big, samples=[small], input_ranges={"x": (-4, 4)})
 
 
 def test_a_loop_is_judged_on_all_its_turns():

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from modules import build, ops
+from modules import build, const, ops
 from onnx_models import assert_close, assert_identical, bfloat16, noise, parse
 
 import tvm_dtype_passes as dp
@@ -110,6 +110,17 @@ def test_a_token_past_the_table_is_an_error():
     model = dp.compile(parse("(int64[1] ids) => (y) { y = Gather(w, ids) }", w=W))
     with pytest.raises(dp.Error, match="'ids' indexes 8 rows, and holds 8"):
         model.run({"ids": [8]})
+
+
+def test_a_negative_index_counts_from_the_end():
+    model = dp.compile(build(lambda i: ops.take(const(W), i, 0, mode="fast"), i=[0]), bf16="keep")
+    assert_identical(list(model.run({"i": [-1]}).values()), [W[-1:]])
+
+
+def test_an_output_that_is_asked_for_too_narrow_warns():
+    source = parse("(bfloat16[1] x) => (y) { y = Mul(x, x) }")
+    with pytest.warns(dp.RangeWarning, match="'y' may reach 9e"):
+        dp.explain(source, samples=[{"x": [300]}], outputs="float16")
 
 
 def test_an_overflow_warns_once():

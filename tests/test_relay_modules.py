@@ -70,6 +70,26 @@ def test_mod_and_params_as_a_frontend_returns_them():
     assert model.check({"data": np.arange(16).reshape(1, 1, 4, 4)}).ok
 
 
+def test_a_stock_build_does_not_fold_a_batch_norm_into_float16_weights():
+    x, w = noise(1, 2, 3, 3, dtype="bfloat16"), noise(2, 2, 1, 1, dtype="bfloat16")
+
+    def body(x):
+        y = ops.nn.conv2d(x, const(w), channels=2, kernel_size=1)
+        return ops.nn.batch_norm(y, *[const([2, 3], "bfloat16")] * 4)[0]
+
+    module = build(body, x=x)
+    for a_pass in dp.pipeline(samples=[{"x": x}]), dp.LegalizeBF16([{"x": x}]):
+        legal = a_pass(module)
+        assert a_pass(legal).same_as(legal)
+        assert_close(run_stock(legal, x), dp.evaluate(module, {"x": x}).values())
+
+
+def test_a_stock_build_keeps_a_cast_that_wraps():
+    x = np.int8([-1])
+    module = dp.CastOutputs("float32")(build(lambda x: ops.cast(x, "uint8"), x=x))
+    assert run_stock(module, x)[0].tolist() == [255]
+
+
 def test_an_opaque_op_computes_in_float32():
     x = noise(1, 4, 2, 2, dtype="bfloat16")
     module = build(lambda x: ops.nn.lrn(x, 1, alpha=1.0, beta=1.0, bias=1.0), x=x)

@@ -92,6 +92,15 @@ def test_extremes_see_infinities_and_nan(dtype):
     assert where.tolist() == x.argmax(1).tolist()
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint8"])
+def test_integer_division_never_traps(dtype):
+    a, b = np.array([[7, -(2**31), -7], [0, -1, 2]]).astype(dtype)
+    functions = ops.divide, ops.mod, ops.floor_divide, ops.floor_mod
+    with np.errstate(all="ignore"):
+        want = [(a - np.fmod(a, b)) // b, np.fmod(a, b), a // b, a % b]
+    assert_identical(widened(lambda a, b: tuple(f(a, b) for f in functions), a=a, b=b), want)
+
+
 def test_casts_keep_nan():
     x = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001], "uint32").view("float32")
     narrow, truth = widened(lambda x: (cast(x, "bfloat16"), cast(x, "bool")), x=x)

@@ -24,7 +24,7 @@ def demo(_: Namespace) -> int:
 
 
 def compile(arguments: Namespace) -> int:
-    _require_destination(arguments.output, arguments.model)
+    _require_destination(arguments.output, arguments)
     model = _compile(*_read(arguments))
     with progress(f"Writing {arguments.output}"):
         model.export(arguments.output)
@@ -54,7 +54,7 @@ def check(arguments: Namespace) -> int:
 
 def explain(arguments: Namespace) -> int:
     if arguments.html:
-        _require_destination(arguments.html, arguments.model)
+        _require_destination(arguments.html, arguments)
     program, options = _read(arguments)
     with progress("Finding the ranges"):
         report = compiler.explain(program, **options)
@@ -104,12 +104,13 @@ def _spec(words: list[str] | None) -> Any:
     return words[0] if len(words) == 1 else [None if word == "-" else word for word in words]
 
 
-def _require_destination(path: Path, model: Path) -> None:
+def _require_destination(path: Path, arguments: Namespace) -> None:
     """Before the long work, and not after it."""
     if not path.parent.is_dir():
         raise Error(f"can't write {path}: there is no folder {path.parent}")
-    if path.resolve() == model.resolve():
-        raise Error(f"can't write {path}: that is the model")
+    given = filter(None, [arguments.model, arguments.params, *(arguments.samples or ())])
+    if path.resolve() in (Path(file).resolve() for file in given):
+        raise Error(f"can't write {path}: the command reads that file")
 
 
 def _show(result: Displayed, arguments: Namespace) -> None:

@@ -35,9 +35,9 @@ def from_exported_program(program: Any) -> tvm.IRModule:
         raise Error("torch.export programs need Relax; with Relay, export the model to ONNX")
     if not _is_exported_program(program):
         raise Error(f"expected what torch.export.export returns, not a {type(program).__name__}")
-    from . import torch_export
+    from .torch_export import convert
 
-    return torch_export.convert(program)
+    return convert(program)
 
 
 def read(source: Any, shapes: Shapes | None = None) -> Program:

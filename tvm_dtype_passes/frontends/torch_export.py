@@ -41,11 +41,7 @@ def convert(exported: torch.export.ExportedProgram) -> tvm.IRModule:
         module = importer.from_exported_program(exported, False, True, False, None)
     except (AssertionError, NotImplementedError, ValueError) as error:
         raise Error(f"TVM cannot import the program: {error}") from error
-    program = importer.labelled(ir.read(module))
-    for node in program.walk():
-        if node.op == "take":  # TVM's spelling reads outside the table for a bad index
-            node.origin = None
-    return ir.write(_narrow_products(program))
+    return ir.write(_narrow_products(importer.labelled(ir.read(module))))
 
 
 class _Importer(ExportedProgramImporter):

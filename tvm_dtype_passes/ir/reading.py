@@ -208,6 +208,8 @@ def _scan(call: Call) -> Attrs:
 def _take(call: Call) -> Attrs:
     require(not call.attrs.get("batch_dims") and call["mode"] in ("fast", "wrap", "clip"))
     axis = None if call["axis"] is None else call.axis()
+    if call["mode"] == "fast" and axis is not None:  # as it is, it would read outside the table
+        call.respelled = call.operands
     return {"axis": axis, "mode": call["mode"].replace("fast", "raise")}
 
 
@@ -283,7 +285,7 @@ def _conv(call: Call) -> Attrs:
 
 def _pool(call: Call) -> Attrs:
     layout, window = _order(call["layout"], "NC"), _spatial(call, "pool_size")
-    attrs = _sliding(call) | {"layout": layout, "window": window}
+    attrs: Attrs = _sliding(call) | {"layout": layout, "window": window}
     if call["ceil_mode"]:
         parts = zip(layout[2:], window, attrs["strides"], attrs["dilation"], attrs["padding"])
         attrs["overhang"] = tuple(

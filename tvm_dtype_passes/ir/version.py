@@ -22,6 +22,7 @@ def ir_of(version: str) -> str:
 
 
 IR = ir_of(tvm.__version__)
+IS_0_26 = tvm.__version__.startswith("0.26")
 
 
 def to_tensor(array: np.ndarray) -> Any:

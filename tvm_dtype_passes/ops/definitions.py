@@ -240,6 +240,15 @@ def _floored(node: Node, a: Value, b: Value) -> Value:
     return (a - rest) / b - cast(rounded_up, a.dtype)
 
 
+def _division_of_integers(node: Node, a: Value, b: Value) -> Value:
+    """`x / 0` and `min / -1` would stop the process. As in NumPy they give 0, and wrap round."""
+    traps = op.equal(b, 0) | op.equal(b, -1) if b.dtype in dtypes.SIGNED else op.equal(b, 0)
+    divisor = op.where(traps, 1, b)
+    with inserting():
+        result = emit(node.op, a, divisor)
+    return op.where(traps, a * b, result) if node.op == "divide" else result
+
+
 def _one_hot(node: Node, indices: Value, on: Value, off: Value) -> Value:
     axis, shape, dtype = node.attrs["axis"], node.output.shape, node.output.dtype
     indices = reshape(cast(indices, "int64"), (*shape[:axis], 1, *shape[axis + 1 :]))
@@ -325,6 +334,7 @@ DEFINITIONS: dict[str, Definition] = {
     "sign": lambda node, x: op.minimum(x, 1),  # of unsigned integers
     "bitwise_not": lambda node, x: op.bitwise_xor(x, ~np.zeros((), x.dtype)),
     "negative": lambda node, x: op.bitwise_not(x) + 1,
+    **dict.fromkeys(["divide", "mod"], _division_of_integers),
     "square": lambda node, x: x * x,
     "round": _in_float32(_round_to_even),
     "round_away": _in_float32(_round_away),

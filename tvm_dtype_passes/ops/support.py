@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable
 
 from .. import dtypes
-from ..dtypes import FLOATS, HALVES, INTEGERS, SIGNED
+from ..dtypes import FLOATS, HALVES, INTEGERS
 from ..errors import Error
 from ..graph.graph import Node, Value
 from .signatures import (
@@ -23,6 +23,7 @@ DEFINED = "defined"  # by simpler ops, in `definitions.py`
 REFUSED = "refused"
 
 _NARROW = ("bool", "int8", "int16", "uint8", "uint16")
+_DIVISIONS = ("divide", "mod", "floor_divide", "floor_mod")
 _SORTS = ("sort", "argsort", "topk")
 _COPIES = (
     *("identity", "barrier", "cast", "reshape", "reshape_to", "squeeze", "expand_dims"),
@@ -44,8 +45,8 @@ _REMEDIES: list[tuple[Iterable[str], Iterable[str], str | None]] = [
     (("max", "min", "argmax", "argmin"), FLOATS, DEFINED),  # TVM misses infinities and NaN
     (("softplus",), FLOATS, DEFINED),
     (("trilu",), HALVES, DEFINED),  # Relay cannot fuse it with a cast
-    (("floor_mod",), (*FLOATS, *SIGNED), DEFINED),
-    (("floor_divide",), SIGNED, DEFINED),
+    (("floor_mod",), FLOATS, DEFINED),
+    (_DIVISIONS, INTEGERS, DEFINED),
     (BITS, FLOATS, REFUSED),
     ((*LOGIC, "all", "any"), (*FLOATS, *INTEGERS), "bool"),
     ((*_MOVES, *_ROUNDED_ONCE), ("float16",), None),
@@ -87,6 +88,8 @@ def needs_definition(node: Node) -> bool:
     if node.op == "resize":  # TVM resizes in float32
         exact = data_dtype(node) in (*_NARROW, *HALVES, "float32")
         return node.attrs["method"] == "nearest_neighbor" and not exact
+    if node.op in ("divide", "mod") and (divisor := node.inputs[1].constant) is not None:
+        return not node.inserted and node.output.dtype in INTEGERS and bool((divisor <= 0).any())
     # A definition may use the op that it mends.
     return not node.inserted and remedy(node.op, data_dtype(node)) == DEFINED
 

@@ -44,5 +44,5 @@ def quantize(x: Value, scale: Value, zero_point: Value, dtype: str) -> Value:
 
 
 def dequantize(x: Value, scale: Value, zero_point: Value, dtype: str) -> Value:
-    work = dtypes.promote(dtype, "float32")
+    work = dtypes.promote(dtype, x.dtype, "float32")  # it holds every integer of x's dtype
     return convert((cast(x, work) - cast(zero_point, work)) * cast(scale, work), dtype)

@@ -74,12 +74,13 @@ class Legalization:
             raise Error(f"samples is an iterable of feed dicts, not a {type(samples).__name__}")
         if isinstance(samples, list | tuple) and not samples:
             raise Error("samples is empty: give at least one, or None")
-        if not isinstance(input_ranges or {}, Mapping):
+        if not isinstance(input_ranges, Mapping | None):
             raise Error(f"input_ranges is a dict of (low, high) by name, not {input_ranges!r}")
         ranges = {name: _interval(name, ends) for name, ends in (input_ranges or {}).items()}
         if dtypes.parse(unproven) not in ("float16", "float32"):
             raise Error(f'unproven is "float16" or "float32", not {unproven!r}')
-        patterns = (keep_float32,) if isinstance(keep_float32, str) else tuple(keep_float32 or ())
+        is_one = isinstance(keep_float32, str) or not isinstance(keep_float32 or (), Iterable)
+        patterns = [keep_float32] if is_one else keep_float32 or ()
         return cls(samples, ranges, dtypes.parse(unproven), tuple(map(str, patterns)), keep_io)
 
 

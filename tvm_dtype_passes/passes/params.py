@@ -29,5 +29,7 @@ def bind_params(program: Program, params: Any) -> Program:
     if not weights:
         return program
     arrays = arrange(weights, {value.name: params[value.name] for value in weights})
-    bound = {value: constant(array, name=value.name) for value, array in zip(weights, arrays)}
+    bound = {
+        value: constant(array.copy(), name=value.name) for value, array in zip(weights, arrays)
+    }
     return Plan(bound=bound).apply(program)

@@ -1,14 +1,16 @@
 """The passes in their order, from the options that `compile` and `explain` take too."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import tvm
 
-from ..errors import Error, listing
+from ..errors import Error, listing, warn
 from ..graph.graph import Program, Value
 from ..graph.shaping import Shapes
+from ..ranges.magnitudes import FLOAT16_MAX
 from ..ranges.verdicts import Decision
 from .cast_inputs import asked_of_inputs, cast_inputs
 from .cast_outputs import cast_outputs
@@ -81,7 +83,12 @@ class Steps:
         prepared = self.prepare(program)
         reference = self.cast_outputs(prepared)
         legal, decisions = self.legalize(prepared)
-        return Outcome(reference, widen_ops(self.cast_outputs(legal)), decisions)
+        final = widen_ops(self.cast_outputs(legal))
+        for name, old, new in zip(final.output_names, prepared.main.outputs, final.main.outputs):
+            found = decisions.get(old)
+            if found and new.dtype == "float16" and FLOAT16_MAX < found.range.peak < math.inf:
+                warn(f"The output {name!r} may reach {found.range.peak:.3g}, past float16's limit")
+        return Outcome(reference, final, decisions)
 
     def prepare(self, program: Program) -> Program:
         """The program whose inputs samples, ranges and feeds describe."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,7 +38,7 @@ class Quantized:
             raise Error(f"{self}: a scale must be positive and finite")
         if (zero_point % 1 != 0).any():
             raise Error(f"{self}: a zero point must be an integer")
-        if scale.size != 1 and (scale.ndim != 1 or not isinstance(self.axis, int)):
+        if scale.size != 1 and (scale.ndim != 1 or not isinstance(self.axis, Integral)):
             raise Error(f"{self}: several scales or zero points need an axis, and a flat list")
 
     def _arrays(self) -> Sequence[np.ndarray]:
@@ -54,7 +55,7 @@ def convert_quantized(x: Value, dtype: str, relation: Quantized, name: str) -> V
         raise Error(f"{name!r}: the zero point {relation.zero_point} is no {integers[0]}")
     axes = []
     if scale.size != 1:
-        axis = relation.axis or 0
+        axis = int(relation.axis or 0)
         if not -x.rank <= axis < x.rank or x.shape[axis] != scale.size:
             raise Error(f"{name!r} of shape {x.shape} has no {scale.size} positions on axis {axis}")
         axes = [axis % x.rank]
@@ -102,10 +103,12 @@ class Spec:
         found: dict[int, Entry | None] = {}
         for key, entry in self._entries.items():
             position = names.index(key) if key in names else key
-            if position not in range(len(names)):
+            if isinstance(position, str) and position.isdecimal():  # as a command line gives it
+                position = int(position)
+            if not isinstance(position, Integral) or position not in range(len(names)):
                 raise Error(f"there is no {self.side} {key!r}; {known}")
-            if found.setdefault(position, entry) != entry:
-                raise Error(f"two dtypes are asked for the {self.side} {names[position]!r}")
+            if found.setdefault(int(position), entry) != entry:
+                raise Error(f"two dtypes are asked for the {self.side} {names[int(position)]!r}")
         return {position: entry for position, entry in found.items() if entry}
 
 

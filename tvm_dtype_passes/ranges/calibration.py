@@ -14,7 +14,7 @@ from ..errors import Error
 from ..feeds import arrange
 from ..graph.graph import Program, Value
 from ..interpreter import Interpreter, RunOpaque
-from ..ops.intervals import NOTHING, Interval, hull
+from ..ops.intervals import NOTHING, Interval, hull, multiply
 from .magnitudes import FLOAT16_NORMAL, measure
 
 _HARM = 2.0**-9  # half of bfloat16's own rounding
@@ -57,7 +57,8 @@ def _check_sample(value: Value, array: np.ndarray, stated: Interval | None) -> N
     if np.isnan(array).any() and not np.isinf(array).any():
         raise Error(f"{value.name!r} holds NaN, which says nothing of ranges")
     found = measure(array).extent
-    if stated and hull(found, stated) != stated:
+    # A sample of 0.3 in a narrow float lies a rounding outside a range that ends at 0.3.
+    if stated and found.within(multiply(stated, Interval(0.99, 1.01))) != found:
         raise Error(f"{value.name!r} reaches {tuple(found)}, outside its input_ranges entry")
 
 

@@ -157,6 +157,9 @@ def reachable_overflows(
         sign = signature(node.op)
         roles = "d" if node.op in ("cast", "dequantize") else sign.roles(len(node.inputs))
         data = [v for v, role in zip(node.inputs, roles) if role != "i" and v.constant is None]
+        if node.op == "if":
+            for result, *arms in zip(node.outputs, *(region.outputs for region in node.regions)):
+                products[result] = min(products.get(value, 2) for value in arms)
         if sign.kind not in ("control", "opaque") and node.op not in (*NORMS, "rsqrt"):
             count = max((products.get(value, 2) for value in data), default=0)
             products.update(dict.fromkeys(node.outputs, count + (sign.kind == "product")))

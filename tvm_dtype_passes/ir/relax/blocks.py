@@ -4,13 +4,11 @@ import itertools
 import re
 from typing import Any
 
-import tvm
 from tvm import relax
 
 from ...graph.graph import Graph, Node, Value
+from ..version import IS_0_26
 from ..writing import Expr
-
-IS_0_26 = tvm.__version__.startswith("0.26")
 
 
 def is_dataflow(node: Node) -> bool:

@@ -13,7 +13,7 @@ from .. import version
 from ..reading import declared_dtype, is_retyped, span
 from ..writing import Expr, arguments, blaming, parameters, spellable, tensor_of, with_output_names
 from .alignment import aligned
-from .blocks import IS_0_26, Blocks, escaping, has_shape, is_dataflow
+from .blocks import Blocks, escaping, has_shape, is_dataflow
 from .branches import has_intermediates, outline
 from .reader import fields, plain
 from .sizes import Sizes
@@ -92,7 +92,9 @@ class _Writer:
 
     def _operand(self, value: Value) -> Expr:
         scalar = None if value.rank else value.constant
-        if not (IS_0_26 and value.dtype == "uint64" and scalar is not None and scalar >= 2**63):
+        if not (
+            version.IS_0_26 and value.dtype == "uint64" and scalar is not None and scalar >= 2**63
+        ):
             return self._expr(value)
         # Lowering would make an immediate of this scalar, and 0.26 has none past int64.
         vector = version.relax_constant(version.to_tensor(scalar.reshape(1)), span(value))

@@ -1,5 +1,6 @@
 """Neutral ops as Relay calls. A symbolic size among the attributes arrives as an int64 scalar."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from tvm import relay
 
 from ... import dtypes
 from ...graph import dims
-from ...graph.graph import Node
+from ...graph.graph import Node, Value
 from ...ops.support import has_immediates, immediate
 from .. import version
 from ..reading import PLAIN, span
@@ -96,11 +97,17 @@ def _slice(node: Node, x: Expr, axes: Any, starts: Any, counts: Any, steps: Any)
     return relay.strided_slice(x, list(starts), stops, list(steps), list(axes))
 
 
+# So that weights which several products share stay shared.
+_transposed: weakref.WeakKeyDictionary[Value, Expr] = weakref.WeakKeyDictionary()
+
+
 def _matmul(node: Node, a: Expr, b: Expr, transpose_a: bool, transpose_b: bool) -> Expr:
     """Relay's schedules want the second operand transposed."""
     value = node.inputs[1]
     if value.constant is not None:
-        b = relay.Constant(version.to_tensor(value.constant.mT), span(value))
+        if value not in _transposed:
+            _transposed[value] = relay.Constant(version.to_tensor(value.constant.mT), span(value))
+        b = _transposed[value]
     else:
         b = relay.transpose(b, [0, 2, 1] if value.rank == 3 else [1, 0])
     product = relay.nn.batch_matmul if value.rank == 3 else relay.nn.dense
@@ -137,7 +144,8 @@ SPELLINGS: dict[str, Spelling] = {
     **sliding(relay.nn),
     **dict.fromkeys(["argmax", "argmin"], _position),
     **dict.fromkeys(["cumsum", "cumprod"], _scan),
-    **dict.fromkeys(["identity", "bind"], lambda node, x, **_: x),
+    "bind": lambda node, x, symbols: x,
+    "identity": lambda node, x: relay.copy(x) if node.inserted else x,  # ours is a shield
     "arange": lambda node, count, start, step: relay.arange(
         int64(0), int64(count) if isinstance(count, int) else count, int64(1), "int64"
     ),

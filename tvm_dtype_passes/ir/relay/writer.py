@@ -23,11 +23,12 @@ from ..writing import (
 )
 from .inference import infer_types, tensor_type
 from .reader import DIM_NAMES, fields, plain
+from .shields import shielded
 from .spellings import SPELLINGS, can_spell, int64, restated
 
 
 def write(program: Program) -> tvm.IRModule:
-    program = spellable(program, can_spell)
+    program = shielded(spellable(program, can_spell))
     module = program.origin.clone() if program.origin else tvm.IRModule()
     known = {variable.name_hint: variable for variable in module.get_global_vars()}
     names = {name: known.get(name) or relay.GlobalVar(name) for name in program.functions}

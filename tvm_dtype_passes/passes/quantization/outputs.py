@@ -73,7 +73,7 @@ def _stated(node: Node, get: Get) -> Parameters | None:
     # As `conversions.quantize` and the ONNX importer write it: round(real / scale) + zero_point.
     shifted = _behind(node.inputs[0], "clip", "minimum", "maximum") if node.op == "cast" else None
     if shifted and shifted.op == "add" and shifted.inserted:
-        steps = _behind(shifted.inputs[0], "round", "round_away")
+        steps = _behind(shifted.inputs[0], "round", "floor")  # Relay has only the second
         if steps and steps.op == "divide":
             return Parameters(get(steps.inputs[1]), get(shifted.inputs[1]))
     return None

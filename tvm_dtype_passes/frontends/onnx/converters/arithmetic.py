@@ -111,29 +111,18 @@ def _mean(*terms: Value) -> Value:
     return _total(*terms) / len(terms)
 
 
-def _divide(name: str, a: Value, b: Value) -> Value:
-    """A quotient or a remainder. Integers give 0 for `x / 0`, and wrap round for `min / -1`.
-
-    Either would stop the process, so the CPU is given a divisor of 1 in their place.
-    """
-    if dtypes.is_float(a.dtype):
-        return emit(name, a, b)
-    divisor = known(b)
-    if divisor is not None and not ((divisor == 0) | (divisor == -1)).any():
-        return emit(name, a, b)
-    if b.shape in ((), (1,)) and is_nonnegative(elements(b).item()) and name == "divide":
+@converts("Div")
+@_broadcasting
+def _divide(a: Value, b: Value) -> Value:
+    is_size = not dtypes.is_float(b.dtype) and known(b) is None and b.shape in ((), (1,))
+    if is_size and is_nonnegative(elements(b).item()):
         return a * op.minimum(b, 1) / op.maximum(b, 1)  # this can be followed as a dimension
-    traps = op.equal(b, 0) | op.equal(b, -1) if b.dtype in dtypes.SIGNED else op.equal(b, 0)
-    result = emit(name, a, op.where(traps, 1, b))
-    return op.where(traps, a * b, result) if name == "divide" else result
-
-
-CONVERTERS["Div"] = _broadcasting(functools.partial(_divide, "divide"))
+    return a / b
 
 
 @converts("Mod")
 def _mod(a: Value, b: Value, *, fmod: int) -> Value:
-    return _divide(option("fmod", fmod, {0: "floor_mod", 1: "mod"}), a, b)
+    return emit(option("fmod", fmod, {0: "floor_mod", 1: "mod"}), a, b)
 
 
 @converts("Pow")
