@@ -40,6 +40,8 @@ def missing_attributes() -> Iterator[tuple[str, str, Any]]:
     # Each kernel's stand-in has these two, and TVM parses the source of its own at every use.
     yield "dyn.zeros", "FShapeFunc", lambda _, sizes, __: [topi.cast(sizes[0], "int64")]
     yield "reshape", "FShapeFunc", _shape_of_reshape
+    # A stand-in ignores its operands, and it is quicker to be given them than their shapes.
+    yield "cast_like", "TShapeDataDependent", [tir.IntImm("int32", flag) for flag in (0, 1)]
 
 
 def _shape_of_reshape(attrs: Any, shapes: Any, ranks: Any) -> list[Any]:

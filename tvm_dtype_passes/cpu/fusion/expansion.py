@@ -111,7 +111,8 @@ def _split(node: Node, x: Value) -> list[Value]:
 _EXPANSIONS: dict[str, Definition] = {
     **{name: DEFINITIONS[name] for name in (*NORMS, "gelu", "gelu_tanh", "silu", "square")},
     **dict.fromkeys(["softmax", "log_softmax"], _in_float32(_softmax)),
-    **dict.fromkeys(["bias_add", "prelu"], _along_axis),
+    "bias_add": _along_axis,
+    "prelu": _along_axis,
     "power": _in_float32(_power),
     "leaky_relu": lambda node, x: op.where(x > 0, x, x * node.attrs["alpha"]),
     "adaptive_avg_pool": lambda node, x: op.mean(x, axes=node.attrs["axes"], keepdims=True),

@@ -22,7 +22,8 @@ class Kernel:
         numbers = {part: n for n, part in enumerate([*buffer.sources(), *terms])}
 
         def describe(term: Term) -> Hashable:
-            fields = vars(term) | {"operands": tuple(numbers[x] for x in term.operands)}
+            fields = dict(vars(term))
+            fields["operands"] = tuple(numbers[x] for x in term.operands)
             if "source" in fields:
                 fields["source"] = numbers[fields["source"]]
             if isinstance(term, Scalar):
