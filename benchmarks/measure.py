@@ -1,5 +1,7 @@
 """One measurement, in a process of its own: `measure.py NAME JSON_ARGUMENTS` prints JSON."""
 
+import functools
+import importlib
 import json
 import math
 import os
@@ -27,9 +29,11 @@ def seconds_per_call(function: Callable[[], Any], budget: float = 2) -> float:
     return statistics.median(times)
 
 
-def timed(function: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return function(), time.perf_counter() - start
+def timed(
+    function: Callable[[], Any], clock: Callable[[], float] = time.perf_counter
+) -> tuple[Any, float]:
+    start = clock()
+    return function(), clock() - start
 
 
 def peak_bytes() -> int:
@@ -91,7 +95,6 @@ def onnx_runtime(folder: Path) -> Callable[..., Any]:
 
 
 def open_vino(folder: Path) -> Callable[..., Any]:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     options = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
@@ -101,8 +104,6 @@ def open_vino(folder: Path) -> Callable[..., Any]:
 
 def pytorch(folder: Path) -> Callable[..., Any]:
     import torch
-
-    sys.path.append(str(Path(__file__).parents[1] / "tests" / "models"))
     from export import Network
 
     torch.set_num_threads(THREADS)
@@ -110,13 +111,22 @@ def pytorch(folder: Path) -> Callable[..., Any]:
     return torch.inference_mode()(lambda feeds: network(*network.arguments(feeds)).float().numpy())
 
 
-ENGINES = {f.__name__: f for f in (ours, stock_tvm, onnx_runtime, open_vino, pytorch)}
+# With each, the module to import before the clock starts.
+ENGINES = {
+    "ours": (ours, "tvm_dtype_passes.compiler"),
+    "stock_tvm": (stock_tvm, "tvm_dtype_passes.compiler"),
+    "onnx_runtime": (onnx_runtime, "onnxruntime"),
+    "open_vino": (open_vino, "openvino"),
+    "pytorch": (pytorch, "export"),
+}
 
 
 def model(engine: str, path: str) -> Figures:
-    folder = Path(path)
-    run, build = timed(lambda: ENGINES[engine](folder))
-    (feeds, *_), figures = feeds_in(folder, "test"), {"build": build, "memory": peak_bytes()}
+    folder, (load, library) = Path(path), ENGINES[engine]
+    importlib.import_module(library)
+    run, build = timed(lambda: load(folder))
+    feeds = feeds_in(folder, "test")[0]
+    figures: Figures = {"build": build, "memory": peak_bytes()}
     if engine != "ours":  # the others run the model in float32
         feeds = {
             name: x.astype("float32") if x.dtype == "float16" else x for name, x in feeds.items()
@@ -184,21 +194,22 @@ def symbolic(path: str, shapes: list[list[int]]) -> Figures:
 
 
 def stages(path: str, shape: list[int], build: bool) -> Figures:
-    """The time of the import, of the passes without calibration, and of TVM's own build."""
+    """The processor time of the import, the passes without calibration, and TVM's own build."""
     import tvm
 
     import tvm_dtype_passes as dp
     from tvm_dtype_passes.ir.version import IR
 
     warnings.simplefilter("ignore", dp.RangeWarning)
-    read, passes, figures = dp.from_onnx, dp.pipeline(), {}
-    module, figures["import"] = timed(lambda: read(path, {"x": shape} if shape else None))
-    module, figures["passes"] = timed(lambda: passes(module))
+    read, target = dp.from_onnx, dp.host_target()
+    steps = {"import": lambda path: read(path, {"x": shape} if shape else None)}
+    steps["passes"] = dp.pipeline()
     if build:
-        if IR == "relay":
-            from tvm import relay
-        stock = relay.build if IR == "relay" else tvm.compile
-        _, figures["build"] = timed(lambda: stock(module, dp.host_target()))
+        stock = importlib.import_module("tvm.relay").build if IR == "relay" else tvm.compile
+        steps["build"] = lambda module: stock(module, target)
+    result, figures = path, {}
+    for name, step in steps.items():
+        result, figures[name] = timed(functools.partial(step, result), time.process_time)
     return figures
 
 
@@ -215,5 +226,7 @@ def large(path: str, shape: list[int]) -> Figures:
 
 if __name__ == "__main__":
     measurements = {f.__name__: f for f in (model, operations, peak, symbolic, stages, large)}
+    sys.path.append(str(Path(__file__).parents[1] / "tests" / "models"))
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     warnings.filterwarnings("error", "The fast kernels")
     print(json.dumps(measurements[sys.argv[1]](*json.loads(sys.argv[2]))))

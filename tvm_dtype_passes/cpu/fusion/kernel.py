@@ -1,6 +1,6 @@
 """A kernel: the code that fills a buffer, apart from the arrays that it is called on."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from ...graph import dims
 from ...graph.dims import Shape
@@ -21,7 +21,7 @@ class Kernel:
         terms = buffer.terms()
         numbers = {part: n for n, part in enumerate([*buffer.sources(), *terms])}
 
-        def describe(term: Term) -> Hashable:
+        def describe(term: Term) -> tuple[object, ...]:
             fields = dict(vars(term))
             fields["operands"] = tuple(numbers[x] for x in term.operands)
             if "source" in fields:
