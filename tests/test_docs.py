@@ -31,7 +31,8 @@ def test_code_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", TEXTS[page])
+    prose = re.sub(r"```.*?```", "", TEXTS[page], flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", prose)
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
 
 
