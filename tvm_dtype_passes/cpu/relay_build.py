@@ -26,10 +26,7 @@ def build(module: Any, target: Any) -> Library:
     module = relay.transform.InferType()(module)
     with schedules(target) as use_kernels:
         if _needs_vm(module["main"]):
-            module = relay.transform.FoldConstant()(use_kernels(module))
-            # The VM would go on to fold each weight's shape, by compiling a program for it.
-            with _context("FoldConstant"):
-                executable = relay.vm.compile(module, target)
+            executable = relay.vm.compile(use_kernels(module), target)
             return Library(executable.mod, target, lambda: _vm_entry(executable))
         factory = relay.build(use_kernels(module), target)
     names = [parameter.name_hint for parameter in module["main"].params]
@@ -46,15 +43,13 @@ def schedules(target: Any) -> Iterator[Any]:
         scope = autotvm.GLOBAL_SCOPE  # silent about the ops that "have not been tuned"
         stack.callback(setattr, scope, "silent", scope.silent)
         scope.silent = True
-        stack.enter_context(_context())
+        config = {"tir.disable_cse_tir": True}
+        stack.enter_context(
+            tvm.transform.PassContext(opt_level=2, disabled_pass=_DISABLED_PASSES, config=config)
+        )
         calls = RelayCalls()
         stack.enter_context(calls.registered())
         yield kernel_pass(target, calls)
-
-
-def _context(*disabled: str) -> Any:
-    config = {"tir.disable_cse_tir": True}
-    return tvm.transform.PassContext(2, disabled_pass=[*_DISABLED_PASSES, *disabled], config=config)
 
 
 @contextmanager
