@@ -132,9 +132,9 @@ def model(engine: str, path: str) -> Figures:
             name: x.astype("float32") if x.dtype == "float16" else x for name, x in feeds.items()
         }
     figures["seconds"] = seconds_per_call(lambda: run(feeds))
-    if (reference := folder / "want_0.npy").exists():
+    if engine == "ours" and (reference := folder / "want_0.npy").exists():
         want = np.load(reference)
-        figures["error"] = float(np.linalg.norm(run(feeds) - want) / np.linalg.norm(want))
+        assert np.linalg.norm(run(feeds) - want) < 0.02 * np.linalg.norm(want), "a wrong result"
     return figures
 
 

@@ -68,10 +68,10 @@ class Bench:
     def models(self) -> Rows:
         peers = {"OpenVINO": ("open_vino", "Relax"), "PyTorch bfloat16": ("pytorch", "Relax")}
         peers |= {f"stock {ir}": ("stock_tvm", ir) for ir in self.pythons}
-        yield ["Model", "Engine", "ms", "Ratio", "Of peak", "Error", "Compile, s", "Memory, GB"]
+        yield ["Model", "Engine", "ms", "Ratio", "Of peak", "Compile, s", "Memory, GB"]
         for folder in self.folders:
             for number, (label, found) in enumerate(self.engines(folder, peers)):
-                cells = "{ms:.1f} {ratio:.2f} {share:.0%} {error:.0e} {build:.1f} {gb:.2f}".format(
+                cells = "{ms:.1f} {ratio:.2f} {share:.0%} {build:.1f} {gb:.2f}".format(
                     ms=found["seconds"] * 1e3, gb=found["memory"] / 1e9, **found
                 )
                 yield ["" if number else folder.name, label, *cells.split()]
