@@ -192,7 +192,7 @@ class _Loops:
                 yield [step]
             return
         # While the tiles of a block work on one panel, they fetch the next between them.
-        fetchers = max(min(terms.estimate(rows), _FETCHING_ROWS) // self.height, 1)
+        fetchers = max(min(self.emitter.cpu.plan_for(rows), _FETCHING_ROWS) // self.height, 1)
         share = -(-self.width // fetchers)
         following = panel + self.depth * self.width
         ahead = code.let(following + tir.min(tile.number, fetchers - 1) * share * count)

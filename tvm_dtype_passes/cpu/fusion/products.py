@@ -176,7 +176,7 @@ def _product(
     others = [(axis, size) for axis, size in enumerate(space) if axis != column]
     batch = tuple(pair for pair in others if pair[0] in spanned)
     rows = tuple(pair for pair in others if pair[0] not in spanned)
-    tile = cpu.tile(terms.estimate(terms.volume(rows)), terms.estimate(space[column]))
+    tile = cpu.tile(cpu.plan_for(terms.volume(rows)), terms.estimate(space[column]))
     # Weights stay as narrow as they are; what is packed at run time is widened just once.
     packed = (terms.as_load(b) or b) if _is_fixed(b) else cast(b, dtype)
     panels = _panels(packed, batch, (column, space[column]), depth, tile[1])

@@ -88,9 +88,9 @@ def volume(axes: Axes) -> Dim:
     return dims.size(size for _, size in axes)
 
 
-def estimate(dim: Dim) -> int:
+def estimate(dim: Dim, guess: int = 32) -> int:
     """A dimension as a number, for choices that bear on speed alone."""
-    return dims.substitute(dim, dict.fromkeys(dims.symbols_in(dim), 32))
+    return dims.substitute(dim, dict.fromkeys(dims.symbols_in(dim), guess))
 
 
 @dataclass(frozen=True, eq=False)

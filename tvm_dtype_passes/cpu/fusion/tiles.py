@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from ...graph.dims import Dim
+from .terms import estimate
+
 _SUMS_IN_FLIGHT = 8  # two multiply-add units, each four cycles deep
 FEW_ROWS = 2  # with no more, a product waits for memory and not for arithmetic
 _TALLEST = 12  # each row needs an address of its own
@@ -16,6 +19,10 @@ class Cpu:
     def stride(self) -> int:
         """The elements that a loop takes at a time: several vectors, whose latencies overlap."""
         return max(2 * self.lanes, 16)
+
+    def plan_for(self, rows: Dim) -> int:
+        """Symbolic rows are taken to be few: what is best for few is nearly so for many."""
+        return rows if isinstance(rows, int) else max(estimate(rows, guess=1), self.registers // 2)
 
     def tile(self, rows: int, columns: int) -> tuple[int, int]:
         """The rows and columns of a product's result to hold in registers at a time."""
