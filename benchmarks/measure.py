@@ -219,7 +219,6 @@ def large(path: str, shape: list[int]) -> Figures:
     feeds = normal(*shape)
     compiled, build = timed(lambda: dp.compile(path, shapes={"x": shape}, samples=[feeds]))
     figures = {"build": build, "memory": peak_bytes()}
-    figures["seconds"] = seconds_per_call(lambda: compiled.run(feeds), 5)
     assert all(np.isfinite(result).all() for result in compiled.run(feeds).values())
     return figures
 

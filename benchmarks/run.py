@@ -121,11 +121,11 @@ class Bench:
     def large(self) -> Rows:
         path = generated.transformer(self.scratch / "large.onnx", layers=25, width=2048, heads=16)
         size = path.with_suffix(".data").stat().st_size
-        yield [f"A {size / 1e9:.1f} GB model", "Compile, s", "Memory, GB", "Of the file", "Run, ms"]
+        yield [f"A {size / 1e9:.1f} GB model", "Compile, s", "Memory, GB", "Of the file"]
         for ir in self.pythons:
             found = self.measure("large", path, (1, 8, 2048), ir=ir)
-            memory, build, run = found["memory"], found["build"], found["seconds"] * 1e3
-            yield [ir, f"{build:.0f}", f"{memory / 1e9:.1f}", f"{memory / size:.1f}x", f"{run:.0f}"]
+            memory, build = found["memory"], found["build"]
+            yield [ir, f"{build:.0f}", f"{memory / 1e9:.1f}", f"{memory / size:.1f}x"]
 
 
 TABLES = ("models", "products", "symbolic", "linearity", "passes", "large")
