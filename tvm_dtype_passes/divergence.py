@@ -118,4 +118,5 @@ def _remedy(source: Value, cause: str, dtype: str, reference: Program) -> str:
         return "Ask for a wider dtype with outputs="
     if dtype in ("float32", "float64") and source.dtype == "bfloat16":
         return 'Pass bf16="float32", or a larger rtol if this error is acceptable'
-    return f"The source itself has {dtype} here: make it wider there, or pass a larger rtol"
+    otherwise = ", or pass a larger rtol" if cause == "rounding" else ""
+    return f"The source itself has {dtype} here: make it wider there{otherwise}"

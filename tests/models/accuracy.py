@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import onnx
+import onnxruntime
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes import ir
@@ -28,11 +30,33 @@ def feeds_in(folder, purpose):
     return [dict(np.load(path)) for path in sorted(folder.glob(f"{purpose}_*.npz"))]
 
 
-def measure(model, folder, rename=dict):
-    want, theirs = (
-        np.array([np.load(path) for path in sorted(folder.glob(f"{stem}_*.npy"))], "float64")
-        for stem in ("want", "torch")
-    )
+def saved(folder, stem):
+    return np.array([np.load(path) for path in sorted(folder.glob(f"{stem}_*.npy"))], "float64")
+
+
+def from_onnx_runtime(folder):
+    """The outputs of bf16.onnx with float32 throughout. PyTorch's differ, since its exporter folds
+    constants such as a batch norm's, and rounds them."""
+    model = onnx.load(folder / "bf16.onnx")
+    narrow, wide = onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT
+    tensors = list(model.graph.initializer)
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            tensors.append(attribute.t)
+            if node.op_type == "Cast" and attribute.i == narrow:
+                attribute.i = wide
+    for tensor in (tensor for tensor in tensors if tensor.data_type == narrow):
+        tensor.raw_data = onnx.numpy_helper.to_array(tensor).astype("float32").tobytes()
+        tensor.data_type = wide
+    del model.graph.value_info[:]
+    for info in *model.graph.input, *model.graph.output:
+        if info.type.tensor_type.elem_type == narrow:
+            info.type.tensor_type.elem_type = wide
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return np.array([session.run(None, feeds)[0] for feeds in feeds_in(folder, "test")], "float64")
+
+
+def measure(model, folder, want, rename=dict):
     ours = [y for feeds in feeds_in(folder, "test") for y in model.run(rename(feeds)).values()]
     error = np.linalg.norm(np.array(ours) - want)
     program = ir.read(model.module)
@@ -42,7 +66,7 @@ def measure(model, folder, rename=dict):
     products = [node for node in program.walk() if signature(node.op).kind == "product"]
     return Accuracy(
         error / np.linalg.norm(want),
-        error / np.linalg.norm(theirs - want),
+        error / np.linalg.norm(saved(folder, "torch") - saved(folder, "want")),
         np.mean([tensor.after == "float16" for tensor in model.report.tensors]),
         np.average([w.dtype == "float16" for w in weights], weights=[w.size for w in weights]),
         np.mean([{value.dtype for value in node.inputs} == {"float16"} for node in products]),
@@ -52,14 +76,10 @@ def measure(model, folder, rename=dict):
 def main(root, *names):
     for name in names or sorted(path.parent.name for path in Path(root).glob("*/bf16.onnx")):
         folder = Path(root, name)
-        ways = {
-            "samples": {"samples": feeds_in(folder, "sample")},
-            "proofs": {"unproven": "float32"},
-        }
-        for way, options in ways.items():
-            error, of_pytorch, *shares = measure(
-                dp.compile(folder / "bf16.onnx", **options), folder
-            )
+        want, samples = from_onnx_runtime(folder), feeds_in(folder, "sample")
+        for way, options in ("samples", {"samples": samples}), ("proofs", {"unproven": "float32"}):
+            model = dp.compile(folder / "bf16.onnx", **options)
+            error, of_pytorch, *shares = measure(model, folder, want)
             cells = [name, way, f"{error:.1e}", f"{of_pytorch:.2f}", *map("{:.0%}".format, shares)]
             print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from accuracy import feeds_in, measure
+from accuracy import feeds_in, from_onnx_runtime, measure, saved
 from modules import dtypes_in
 
 import tvm_dtype_passes as dp
@@ -17,8 +17,8 @@ def folder(request):
     return FOLDER / request.param
 
 
-def assert_right(model, folder, rename=dict):
-    found = measure(model, folder, rename)
+def assert_right(model, folder, want=None, rename=dict):
+    found = measure(model, folder, from_onnx_runtime(folder) if want is None else want, rename)
     assert found.of_pytorch <= 1 / 3
     assert "bfloat16" not in dtypes_in(model.module)
     assert all(model.check(rename(feeds)) for feeds in feeds_in(folder, "test"))
@@ -59,4 +59,4 @@ def test_through_torch_export(folder):
         return dict(zip(program.graph_signature.user_inputs, map(feeds.get, network.inputs)))
 
     model = dp.compile(program, samples=map(rename, samples))
-    assert assert_right(model, folder, rename).weights >= 0.95
+    assert assert_right(model, folder, saved(folder, "want"), rename).weights >= 0.95
