@@ -75,6 +75,12 @@ def test_an_error_keeps_its_class_through_a_sequential(module):
         tvm.transform.Sequential([dp.CastOutputs({"z": "float32"})])(module)
 
 
+def test_an_imported_convolution_survives_a_stock_builds_layout_passes():
+    x, w = noise(1, 64, 8, 8), noise(64, 64, 3, 3)
+    source = parse("(float[1,64,8,8] x) => (y) { y = Conv<pads=[1,1,1,1]>(x, w) }", w=w)
+    assert_close(run_stock(dp.from_onnx(source), x), dp.evaluate(source, {"x": x}).values(), 1e-4)
+
+
 def test_a_deep_graph_needs_no_deep_stack():
     count = 5000
     nodes = "\n".join(f"v{index + 1} = Neg(v{index})" for index in range(count))

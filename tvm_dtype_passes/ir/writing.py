@@ -103,6 +103,8 @@ def sliding(namespace: Any) -> dict[str, Spelling]:
     def conv(node: Node, x: Expr, weight: Expr, padding: Any, layouts: None, **attrs: Any) -> Expr:
         spatial = "DHW"[5 - node.output.rank :]
         transposed = node.op == "conv_transpose"
+        if version.IR == "relay":  # its layout passes do not infer these
+            attrs |= {"channels": node.output.shape[1], "kernel_size": node.inputs[1].shape[2:]}
         return getattr(namespace, node.op.replace("conv", f"conv{len(spatial)}d"))(
             x,
             weight,
