@@ -44,7 +44,7 @@ class Bench:
         command = [self.pythons[ir], str(script), name, text]
         done = subprocess.run(command, env=settings, capture_output=True, text=True)
         if done.returncode:
-            sys.exit(f"{done.stderr[-3000:]}\n{name} {text} failed on {ir}")
+            raise ChildProcessError(f"{name} {text} failed on {ir}:\n{done.stderr[-2000:]}")
         return json.loads(done.stdout.splitlines()[-1])
 
     @functools.cached_property
@@ -58,7 +58,13 @@ class Bench:
         engines |= {f"**{ir}**": ("ours", ir) for ir in self.pythons} | peers
         baseline = None
         for label, (engine, ir) in engines.items():
-            found = self.measure("model", engine, folder, ir=ir)
+            try:
+                found = self.measure("model", engine, folder, ir=ir)
+            except ChildProcessError as error:
+                if label not in peers:
+                    raise
+                print(error, file=sys.stderr)  # a peer that can't run a model has no row
+                continue
             baseline = baseline or found["seconds"]
             yield (
                 label,
