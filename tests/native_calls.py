@@ -94,7 +94,7 @@ CALLS = {
     **each("flip reverse expand_dims", lambda f, x, y: f(x, 2)),
     **each("cumsum cumprod", lambda f, x, y: f(x, 2, exclusive=False)),
     **each("concat concatenate stack", lambda f, x, y: f([x, y], 1)),
-    **each("nn.leaky_relu nn.leakyrelu", lambda f, x, y: f(x, 0.1)),
+    **each("nn.leaky_relu nn.leakyrelu", lambda f, x, y: f(x if is_float(x) else y, 0.1)),
     **each("nn.prelu nn.bias_add", lambda f, x, y: f(x, channels(y))),
     **each("nn.dense", lambda f, x, y: f(flat(x, 8, 4), flat(y, 8, 4))),
     **each("nn.batch_matmul", lambda f, x, y: f(flat(x, 2, 4, 4), flat(y, 2, 4, 4))),
