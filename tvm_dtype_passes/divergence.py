@@ -9,9 +9,8 @@ import numpy as np
 from . import dtypes
 from .comparison import Comparison
 from .graph.casts import before_our_casts, copied_operand, op_of
-from .graph.graph import Program, Value
+from .graph.graph import Program, Value, spread
 from .interpreter import Interpreter
-from .ranges.hazards import spread
 
 Judge: TypeAlias = Callable[[Value, np.ndarray, np.ndarray], Comparison]
 

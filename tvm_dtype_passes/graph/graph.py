@@ -199,6 +199,22 @@ class Program:
         return dataclasses.replace(self, functions={**self.functions, self.entry: main})
 
 
+def spread(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
+    """Every value that the steps lead to, with the start that it was reached from."""
+    onward: dict[Value, list[Value]] = {}
+    for source, target in steps:
+        onward.setdefault(source, []).append(target)
+    reached = {value: value for value in start}
+    pending = list(reached)
+    while pending:
+        source = pending.pop()
+        for target in onward.get(source, ()):
+            if target not in reached:
+                reached[target] = reached[source]
+                pending.append(target)
+    return reached
+
+
 def defined_symbols(node: Node) -> list[dims.Symbol]:
     """The symbols that a node defines, unless an earlier one did."""
     whole = [dim for value in node.outputs for dim in value.shape if dims.is_symbol(dim)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from .. import dtypes
 from ..graph.casts import copied_operand, uncast
-from ..graph.graph import Node, Program, Value
+from ..graph.graph import Node, Program, Value, spread
 from ..ops.intervals import Interval
 from ..ops.signatures import COMPARISONS, NORMS, signature
 from .magnitudes import FLOAT16_MAX, FLOAT16_NORMAL
@@ -21,22 +21,6 @@ _NOT_SCALING = ("exp", "sigmoid", "softmax", "softplus", "cos", "acos", "log", *
 _RESHAPES = ("reshape", "transpose", "squeeze", "expand_dims")
 _SELECTING = ("max", "min", "maximum", "minimum", "sort", "topk", "max_pool", "cast", "add")
 _LEAST_MASK = 1000
-
-
-def spread(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
-    """Every value that the steps lead to, with the start that it was reached from."""
-    onward: dict[Value, list[Value]] = {}
-    for source, target in steps:
-        onward.setdefault(source, []).append(target)
-    reached = {value: value for value in start}
-    pending = list(reached)
-    while pending:
-        source = pending.pop()
-        for target in onward.get(source, ()):
-            if target not in reached:
-                reached[target] = reached[source]
-                pending.append(target)
-    return reached
 
 
 def sensitive(
@@ -82,13 +66,9 @@ def downstream(
 
 def residual_sums(program: Program) -> set[Value]:
     """Sums of tensors of which one is itself such a sum, as along a transformer's layers."""
-    sums = {node.output for node in program.walk() if _adds_tensors(node)}
-    return {
-        value
-        for value in program.values()
-        if (node := uncast(value).producer) and _adds_tensors(node)
-        if any(uncast(term) in sums for term in node.inputs)
-    }
+    sums = {node.output: node for node in program.walk() if _adds_tensors(node)}
+    residual = {v for v, node in sums.items() if any(uncast(x) in sums for x in node.inputs)}
+    return {value for value in program.values() if uncast(value) in residual}
 
 
 def terms_of(program: Program, sums: Iterable[Value]) -> set[Value]:

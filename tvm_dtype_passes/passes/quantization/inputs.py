@@ -6,9 +6,8 @@ from ... import dtypes
 from ...errors import Error
 from ...graph import dims
 from ...graph.constants import Constants
-from ...graph.graph import Node, Program, Value
+from ...graph.graph import Node, Program, Value, spread
 from ...ops.signatures import signature
-from ...ranges.hazards import spread
 from .rules import ELEMENTWISE, POOLS, QNN, QNN_PRODUCTS, integer_flows, lost, scale_sources
 
 _QNN_BINARY = ("add", "subtract", "mul")

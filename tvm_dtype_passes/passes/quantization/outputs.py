@@ -8,10 +8,9 @@ from ...graph import dims
 from ...graph.builder import constant, repeat
 from ...graph.casts import cast, uncast
 from ...graph.constants import Constants
-from ...graph.graph import Node, Program, Value
+from ...graph.graph import Node, Program, Value, spread
 from ...graph.indexing import along, broadcast, reshape
 from ...ops.signatures import signature
-from ...ranges.hazards import spread
 from .inputs import as_consumed
 from .rules import POOLS, QNN, QNN_PRODUCTS, integer_flows, lost, scale_sources
 
