@@ -81,8 +81,9 @@ def test_tolerances_follow_the_dtypes_and_can_be_overridden():
     strict = models[1].check({"x": X}, rtol=1e-7)
     assert (strict.ok, strict.first_divergence.cause) == (False, "rounding")
     assert models[1].check({"x": X}, rtol=0, atol=0.01).ok
-    with pytest.raises(dp.Error, match="rtol must be"):
-        models[1].check({"x": X}, rtol=-1)
+    for rtol in -1, "1":
+        with pytest.raises(dp.Error, match="rtol must be"):
+            models[1].check({"x": X}, rtol=rtol)
 
 
 @pytest.mark.parametrize(

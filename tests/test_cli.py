@@ -103,6 +103,7 @@ class Touches:
         ("explain m.onnx --samples objects.npz", "objects.npz is not an .npz file of numbers"),
         ("explain m.onnx --samples pickle.npz", "pickle.npz is not an .npz file"),
         ("explain m.onnx --samples .", "can't read input_0.pb"),
+        ("explain m.onnx --target junk", "bad target 'junk'"),
         ("compile m.onnx -o no/m.so", "there is no folder no"),
         ("compile m.onnx -o m.onnx", "the command reads that file"),
     ],

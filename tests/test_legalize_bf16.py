@@ -184,6 +184,12 @@ def test_keep_io_leaves_bfloat16_on_the_boundary_alone():
     assert_close(run_stock(module, X), dp.evaluate(RESIDUAL, {"x": X}).values())
 
 
+@pytest.mark.parametrize("params", [[X], {"main": 3}, {"main": [X, X]}])
+def test_params_of_another_form_are_refused(params):
+    with pytest.raises(dp.Error, match="params"):
+        dp.LegalizeBF16(params=params)(build(lambda x: x + x, x=X))
+
+
 def test_params_become_constants():
     w = noise(8, 2, dtype="bfloat16")
     module = dp.LegalizeBF16(SAMPLES, params={"w": w})(build(matmul, x=X, w=w))

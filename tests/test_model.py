@@ -106,8 +106,12 @@ def test_inputs_that_share_a_size_must_agree():
         model.run({"a": [1, 2], "b": [1]})
 
 
-def test_a_token_past_the_table_is_an_error():
-    model = dp.compile(parse("(int64[1] ids) => (y) { y = Gather(w, ids) }", w=W))
+@pytest.mark.parametrize(
+    "prepare", [lambda x: x, dp.from_onnx, lambda x: dp.CastOutputs("float64")(dp.from_onnx(x))]
+)
+def test_a_token_past_the_table_is_an_error(prepare):
+    source = parse("(int64[1] ids) => (y) { y = Gather(w, ids) }", w=W)
+    model = dp.compile(prepare(source), bf16="float32")
     with pytest.raises(dp.Error, match="'ids' indexes 8 rows, and holds 8"):
         model.run({"ids": [8]})
 

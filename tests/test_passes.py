@@ -70,6 +70,20 @@ def test_returns_a_module_with_nothing_to_do_as_it_came(a_pass):
     assert a_pass(module).same_as(module)
 
 
+def test_the_pipeline_sees_what_an_instrument_changes_in_place(module):
+    other = dp.from_onnx(parse('(bfloat16[4,8] "in:0") => (y) { y = Neg("in:0") }'))
+
+    @tvm.ir.instrument.pass_instrument
+    class Swap:
+        def run_before_pass(self, mod, info):
+            if info.name == "CastOutputs":
+                mod["main"] = other["main"]
+
+    with tvm.transform.PassContext(instruments=[Swap()]):
+        result = PASSES["pipeline"]()(module)
+    assert_close(run_stock(result, X), [-X.astype("float32")], tolerance=0)
+
+
 def test_an_error_keeps_its_class_through_a_sequential(module):
     with pytest.raises(dp.Error, match="no output 'z'"):
         tvm.transform.Sequential([dp.CastOutputs({"z": "float32"})])(module)

@@ -68,8 +68,9 @@ def check(
 ) -> Check:
     """`compiled` gave `outputs`, and `run` builds a variant of it and runs that likewise."""
     for name, tolerance in ("rtol", rtol), ("atol", atol):
-        if tolerance is not None and not 0 <= tolerance < math.inf:
-            raise Error(f"{name} must be a finite number and not negative, not {tolerance}")
+        is_number = isinstance(tolerance, int | float | np.number)
+        if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
+            raise Error(f"{name} must be a finite number and not negative, not {tolerance!r}")
     allowed = tolerances(compiled)
 
     def judge(value: Value, got: np.ndarray, want: np.ndarray) -> Comparison:

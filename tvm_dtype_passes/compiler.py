@@ -59,6 +59,7 @@ def compile(
 def explain(source: Any, **options: Any) -> Report:
     """What `compile` would decide with these options, without building anything."""
     steps = Steps.of(**options)
+    cpu.parse_target(options.get("target"))  # what `compile` would refuse
     return report_of(steps.run(sources.read(source, steps.shapes)))
 
 

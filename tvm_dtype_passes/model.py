@@ -41,7 +41,6 @@ class Model:
         final = widen_symbolic_bf16(final) if IR == "relay" else final
         self._library_dtypes = [value.dtype for value in final.main.inputs]
         self.module = ir.write(final)
-        del outcome, final  # their weights are in the module now
         self._library = cpu.build(self.module, target)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:

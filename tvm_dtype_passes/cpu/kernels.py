@@ -11,10 +11,11 @@ import tvm
 from .. import ir
 from ..errors import Error, warn
 from ..graph import dims
-from ..graph.builder import append, current
+from ..graph.builder import append, constant, current
 from ..graph.graph import Node, Program, Tree, Value, name_values
 from ..ir import version
 from ..ir.reading import Origin
+from ..ir.writing import tensor_of
 from .codegen import compile_kernels, size_vectors
 from .failures import last_line
 from .fusion.expansion import expand, size_vector
@@ -84,5 +85,6 @@ def _with_kernels(module: Any, program: Program, target: Any, calls: Calls) -> A
 
 def _keep(array: np.ndarray) -> Value:
     """Move an array into TVM's memory at once, so that only one is ever held twice."""
-    tensor = version.to_tensor(array)
-    return Value(array.dtype.name, array.shape, "packed", version.view(tensor), origin=tensor)
+    value = constant(array, name="packed")
+    tensor_of(value)
+    return value

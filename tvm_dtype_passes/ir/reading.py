@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import tvm
 
 from .. import dtypes
 from ..graph import dims
 from ..graph.builder import append, constant
 from ..graph.graph import OBJECT, Node, Tree, Value, flatten
 from ..ops.signatures import SIGNATURES, signature
+from .spans import IN_RANGE, INSERTED, marks_on
 from .version import view
 
 Attrs: TypeAlias = dict[str, Any]
@@ -48,6 +48,7 @@ class Call:
     arguments: Tree
     attrs: Attrs
     results: list[Value]
+    marks: int = 0
     respelled: list[Value] | None = None
 
     def __getitem__(self, key: str | int) -> Any:
@@ -110,7 +111,8 @@ def read_call(
     call: Call, rows: dict[str, Row], ir: str, expr: Any, results: Tree, **flags: bool
 ) -> None:
     """Add the node for `call`, whose native form is `expr`."""
-    values = [*call.operands, *call.results]
+    values, call.marks = [*call.operands, *call.results], marks_on(expr)
+    flags["inserted"] = bool(call.marks & INSERTED)
     try:
         require(call.name in rows and all(value.dtype in dtypes.ALL for value in values))
         op, attributes = rows[call.name]
@@ -119,7 +121,7 @@ def read_call(
         literals = tuple(x.meaning for x in flatten(call.arguments) if isinstance(x, Literal))
         op, attrs = f"{ir}.{call.name}", call.attrs | ({"literals": literals} if literals else {})
         flags["pinned"] |= not call.results or any(value.dtype == OBJECT for value in values)
-    node = Node(op, call.operands, call.results, attrs, inserted=is_inserted(expr), **flags)  # type: ignore[arg-type]
+    node = Node(op, call.operands, call.results, attrs, **flags)  # type: ignore[arg-type]
     if call.respelled is None:
         layouts = layout_of(call.arguments), layout_of(results)
         node.origin = Origin(expr, *layouts, [value.dtype for value in values])
@@ -140,22 +142,6 @@ def declared_dtype(node: Node, attrs: Attrs) -> Attrs:
 
 def is_retyped(node: Node) -> bool:
     return node.origin.dtypes != [value.dtype for value in (*node.inputs, *node.outputs)]
-
-
-def span(value: Value) -> Any:
-    """A tensor's name as a span. It has no line, and its column says whether the node is ours."""
-    inserted = int(bool(value.producer and value.producer.inserted))
-    return tvm.ir.Span(tvm.ir.SourceName(value.name), 0, 0, inserted, inserted)
-
-
-def name_in(expr: Any) -> str:
-    """The tensor's name; a span with a line is a place in a script, and not a name."""
-    found = expr.span
-    return str(found.source_name.name) if found is not None and found.line == 0 else ""
-
-
-def is_inserted(expr: Any) -> bool:
-    return bool(name_in(expr)) and expr.span.column == 1
 
 
 def number(value: Any, dtype: str) -> Value:
@@ -210,7 +196,8 @@ def _take(call: Call) -> Attrs:
     axis = None if call["axis"] is None else call.axis()
     if call["mode"] == "fast" and axis is not None:  # as it is, it would read outside the table
         call.respelled = call.operands
-    return {"axis": axis, "mode": call["mode"].replace("fast", "raise")}
+    in_range = call["mode"] == "fast" or call.marks & IN_RANGE
+    return {"axis": axis, "mode": "raise" if in_range else call["mode"]}
 
 
 def sliced(x: Value, axes: Sequence[int], starts: Any, stops: Any, steps: Sequence[int]) -> Attrs:

@@ -59,9 +59,12 @@ def blaming(node: Node) -> Iterator[None]:
 
 
 def tensor_of(value: Value) -> Any:
-    """A constant as a TVM tensor: the one that it was read from, if any."""
+    """A constant as a TVM tensor. It moves into that memory, so that no weight is held twice."""
     assert value.constant is not None, f"{value} is used before it is computed"
-    return version.to_tensor(value.constant) if value.origin is None else value.origin
+    if value.origin is None:
+        value.origin = version.to_tensor(value.constant)
+        value.constant = version.view(value.origin)
+    return value.origin
 
 
 def parameters(graph: Graph) -> Iterator[tuple[str, Tree]]:

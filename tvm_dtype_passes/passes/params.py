@@ -1,6 +1,6 @@
 """Binds the weights that are kept beside a module as constants."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import Error
@@ -19,8 +19,10 @@ def bind_params(program: Program, params: Any) -> Program:
         raise Error(f"params is a dict of arrays by name, not a {type(params).__name__}")
     main, names = program.main, [value.name for value in program.main.inputs]
     if program.entry in params and program.entry not in names:
-        last = list(params[program.entry])
-        params = dict(zip(names[::-1], last[::-1]))
+        last = params[program.entry]
+        if not isinstance(last, Sequence):
+            raise Error(f"params[{program.entry!r}] is a list of arrays, not {type(last).__name__}")
+        params = dict(zip(reversed(names), reversed(last)))
         if len(params) != len(last):
             raise Error(f"{len(last)} params for a function of {len(names)} inputs")
     params = {getattr(key, "name_hint", key): array for key, array in params.items()}

@@ -19,21 +19,21 @@ from .legalize_bf16 import BF16, Legalization, legalize
 from .params import bind_params
 from .shapes import fix_shapes
 from .specs import Spec, dtype_of
-from .tvm_pass import Pass, tvm_pass
+from .tvm_pass import Pass, Step, tvm_passes
 from .widen_ops import widen_ops
 
 
 def pipeline(**options: Any) -> Pass:
     """FixDtypes, CastInputs, LegalizeBF16, CastOutputs and WidenOps, from `compile`'s options."""
     steps = Steps.of(**options)
-    passes = {
+    passes: dict[str, Step] = {
         "FixDtypes": lambda program: steps.fix_dtypes(fix_shapes(program, steps.shapes)),
         "CastInputs": steps.cast_inputs,
         "LegalizeBF16": lambda program: steps.legalize(program, warn_of_inputs=True)[0],
         "CastOutputs": steps.cast_outputs,
         "WidenOps": widen_ops,
     }
-    return tvm.transform.Sequential([tvm_pass(*item) for item in passes.items()], name="Dtypes")
+    return tvm.transform.Sequential(tvm_passes(passes), name="Dtypes")
 
 
 class Outcome(NamedTuple):

@@ -1,6 +1,6 @@
-"""Makes a function on programs into an ordinary TVM pass."""
+"""Makes functions on programs into ordinary TVM passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import tvm
@@ -11,17 +11,33 @@ from ..graph.graph import Program
 from ..ir.version import keep_class_across_tvm
 
 Pass: TypeAlias = Any  # a tvm.transform.Pass
+# It returns the program that it was given when it has nothing to do.
+Step: TypeAlias = Callable[[Program], Program]
 
 keep_class_across_tvm(Error)
 keep_class_across_tvm(RangeWarning)
 
 
-def tvm_pass(name: str, step: Callable[[Program], Program]) -> Pass:
-    """`step` returns the program that it was given when it has nothing to do."""
+def tvm_pass(name: str, step: Step) -> Pass:
+    return tvm_passes({name: step})[0]
 
-    def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
-        program = ir.read(module)
-        result = step(program) if program.functions else program
-        return module if result is program else ir.write(result)
 
-    return tvm.transform.module_pass(transform, opt_level=0, name=name)
+def tvm_passes(steps: Mapping[str, Step]) -> list[Pass]:
+    """Passes for one Sequential. Reading is most of their time, so each hands its program on."""
+    handed_on: dict[tvm.IRModule, tuple[dict[Any, Any], Program]] = {}
+
+    def as_pass(name: str, step: Step) -> Pass:
+        def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
+            functions, program = handed_on.pop(module, (None, None))
+            if program is None or functions != dict(module.functions.items()):  # changed in place
+                program = ir.read(module)
+            result = step(program) if program.functions else program
+            module = module if result is program else ir.write(result)
+            handed_on.clear()
+            if name != list(steps)[-1]:
+                handed_on[module] = dict(module.functions.items()), result
+            return module
+
+        return tvm.transform.module_pass(transform, opt_level=0, name=name)
+
+    return [as_pass(name, step) for name, step in steps.items()]

@@ -1,5 +1,6 @@
 """Trouble that the graph itself foretells, though no sample may show it."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 
@@ -113,14 +114,19 @@ def compared_with_themselves(program: Program) -> set[Value]:
         for value in node.inputs
         if value.producer and dtypes.is_float(value.dtype)
     ]
-    found: set[Value] = set()
-    for node in program.walk():
-        if node.op in COMPARISONS and all(
-            dtypes.is_float(v.dtype) and v.producer for v in node.inputs
-        ):
-            left, right = (spread([value], steps).keys() for value in node.inputs)
-            found.update(left | right if left & right else ())
-    return found
+    compared = [
+        node.inputs
+        for node in program.walk()
+        if node.op in COMPARISONS
+        and all(v.producer and dtypes.is_float(v.dtype) for v in node.inputs)
+    ]
+    # For each value, a bit for every one that it is selected from.
+    sources = {v: 1 << bit for bit, v in enumerate(spread(itertools.chain(*compared), steps))}
+    for result, source in steps:
+        if result in sources:
+            sources[result] |= sources[source]
+    related = (value for a, b in compared if sources[a] & sources[b] for value in (a, b))
+    return set(spread(related, steps))
 
 
 def reachable_overflows(

@@ -10,7 +10,8 @@ from ...graph import dims
 from ...graph.builder import Builder, append, op
 from ...graph.graph import OBJECT, Graph, Node, Program, Tree, Value, flatten, name_values
 from .. import version
-from ..reading import Attrs, Call, Literal, Origin, Tensors, layout_of, name_in, read_call
+from ..reading import Attrs, Call, Literal, Origin, Tensors, layout_of, read_call
+from ..spans import name_in
 from ..writing import output_names
 from .rows import PINNED, ROWS
 from .sizes import Sizes

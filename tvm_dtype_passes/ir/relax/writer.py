@@ -10,7 +10,8 @@ from tvm import relax
 from ...graph import dims
 from ...graph.graph import OBJECT, Graph, Node, Program, Tree, Value, nest
 from .. import version
-from ..reading import declared_dtype, is_retyped, span
+from ..reading import declared_dtype, is_retyped
+from ..spans import span
 from ..writing import Expr, arguments, blaming, parameters, spellable, tensor_of, with_output_names
 from .alignment import aligned
 from .blocks import Blocks, escaping, has_shape, is_dataflow

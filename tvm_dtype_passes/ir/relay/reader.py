@@ -11,7 +11,8 @@ from ...graph import dims
 from ...graph.builder import Builder, append
 from ...graph.graph import Graph, Node, Program, Tree, Value, flatten, name_values, nest
 from ...ops.signatures import signature
-from ..reading import Attrs, Call, Tensors, layout_of, name_in, read_call
+from ..reading import Attrs, Call, Tensors, layout_of, read_call
+from ..spans import name_in
 from ..writing import output_names
 from .inference import infer_types, result_type, tensor_type
 from .rows import PINNED, ROWS

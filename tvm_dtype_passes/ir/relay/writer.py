@@ -10,7 +10,8 @@ from tvm import relay
 
 from ...graph import dims
 from ...graph.graph import Graph, Node, Program, Tree, Value, flatten, nest
-from ..reading import declared_dtype, is_retyped, span
+from ..reading import declared_dtype, is_retyped
+from ..spans import span
 from ..writing import (
     Expr,
     arguments,
