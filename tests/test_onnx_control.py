@@ -19,7 +19,20 @@ def test_branches_read_their_surroundings_and_may_differ_in_shape():
     assert_identical(run({"x": x, "c": False}), [np.array([-1, -9], bfloat16)])
 
 
-def test_a_loop_runs_any_number_of_times():
+def test_one_branch_may_know_a_size_that_the_other_does_not():
+    model = parse("""(float[n] x, float[2] pair, bool c) => (y) {
+        chosen = If(c) <
+            then_branch = a () => (known) { known = Neg(pair) },
+            else_branch = b () => (unknown) { unknown = Neg(x) }>
+        y = Add(chosen, chosen)
+    }""")
+    run, x, pair = compiled(model), np.float32([1, 2, 3]), np.float32([4, 5])
+    assert_identical(run({"x": x, "pair": pair, "c": True}), [-2 * pair])
+    assert_identical(run({"x": x, "pair": pair, "c": False}), [-2 * x])
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x, dp.from_onnx], ids=["file", "module"])
+def test_a_loop_runs_any_number_of_times(prepare):
     model = parse("""(int64[2] x, int64 trips) => (total, rows) {
         total, rows = Loop<body = b (int64 i, bool go, int64[2] s) => (more, t, row) {
             more = Identity(go)
@@ -27,7 +40,7 @@ def test_a_loop_runs_any_number_of_times():
             t = Add(s, row)
         }>(trips, , x)
     }""")
-    run, x = compiled(model), np.int64([1, -2])
+    run, x = compiled(prepare(model)), np.int64([1, -2])
     for trips in 0, 1, 5, 20_000:  # deeper than a recursion on each iteration could go
         rows = np.arange(trips)[:, None] * x
         assert_identical(run({"x": x, "trips": trips}), [x + rows.sum(0), rows])

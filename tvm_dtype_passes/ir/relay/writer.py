@@ -80,14 +80,19 @@ class _Writer:
         return list(map(self._expr, graph.outputs))
 
     def _if(self, node: Node, condition: Expr, layout: Tree) -> Expr:
-        first, second = map(self._results, node.regions)
-        for index, (a, b) in enumerate(zip(*(arm.outputs for arm in node.regions))):
-            if any(m != n and dims.is_static((m, n)) for m, n in zip(a.shape, b.shape)):
-                # Relay unifies a size only with one that it does not know, and cannot fold.
-                sizes = relay.shape_of(first[index], "int64")
-                hidden = relay.reshape(first[index], relay.where(condition, sizes, sizes), True)
-                first[index] = restated(hidden, node.outputs[index].shape)
-        return relay.If(condition, *(nest(layout, arm, relay.Tuple) for arm in (first, second)))
+        def as_result(expr: Expr, value: Value, result: Value) -> Expr:
+            if all(m == n or not isinstance(m, int) for m, n in zip(value.shape, result.shape)):
+                return expr
+            # Relay would take this arm's size for both, so hide it behind what it cannot fold.
+            sizes = relay.shape_of(expr, "int64")
+            hidden = relay.reshape(expr, relay.where(condition, sizes, sizes), allowzero=True)
+            return restated(hidden, result.shape)
+
+        arms = (
+            nest(layout, map(as_result, self._results(arm), arm.outputs, node.outputs), relay.Tuple)
+            for arm in node.regions
+        )
+        return relay.If(condition, *arms)
 
     def _expr(self, value: Value) -> Expr:
         if value not in self.exprs:
