@@ -240,7 +240,8 @@ def name_values(program: Program) -> Program:
             for value in node.inputs:
                 owners.setdefault(value, owners[node.output])
     # The model's own names go first, so that none of them has to give way.
-    for value in sorted(values, key=lambda v: (not v.name, v not in program.main.inputs)):
+    inputs = set(program.main.inputs)
+    for value in sorted(values, key=lambda v: (not v.name, v not in inputs)):
         role = value.producer.op if value.producer else "constant"
         value.name = claim(value.name or (f"{owners[value]}/{role}" if value in owners else role))
     return program

@@ -10,10 +10,10 @@
 import numpy as np
 
 from .. import dtypes
+from ..constants import Constants
 from ..errors import warn
 from ..graph.builder import constant, repeat
 from ..graph.casts import cast
-from ..graph.constants import Constants
 from ..graph.graph import Node, Program, Value
 from ..graph.plan import Plan
 from ..ops.signatures import signature

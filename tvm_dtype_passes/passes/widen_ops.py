@@ -9,10 +9,10 @@
 
 from collections.abc import Callable
 
+from ..constants import Constants
 from ..dtypes import HALVES
 from ..graph.builder import op, repeat
 from ..graph.casts import is_faulty
-from ..graph.constants import Constants
 from ..graph.graph import Node, Program, Value
 from ..graph.plan import Plan, Retyping
 from ..ops.definitions import DEFINITIONS
@@ -108,6 +108,5 @@ def _round_at_casts(program: Program) -> Program:
     def with_barrier(node: Node, x: Value) -> Value:
         return op.barrier(*repeat(node, [x], ["bfloat16"]))
 
-    return Plan(replaced={n: with_barrier for n in program.walk() if is_fused_away(n)}).apply(
-        program
-    )
+    fused_away = filter(is_fused_away, program.walk())
+    return Plan(replaced=dict.fromkeys(fused_away, with_barrier)).apply(program)

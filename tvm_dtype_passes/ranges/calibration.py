@@ -125,9 +125,8 @@ class _Sample:
 
 def _is_subnormal(array: np.ndarray) -> np.ndarray:
     if array.dtype == "bfloat16":  # its bits are in the order of its magnitudes, and far quicker
-        return array.view("uint16") & 0x7FFF < dtypes.convert(FLOAT16_NORMAL, "bfloat16").view(
-            "uint16"
-        )
+        limit = dtypes.convert(FLOAT16_NORMAL, "bfloat16").view("uint16")
+        return array.view("uint16") & 0x7FFF < limit
     return np.abs(array) < FLOAT16_NORMAL
 
 

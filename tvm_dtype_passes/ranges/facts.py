@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..constants import Constants
 from ..graph import dims
 from ..graph.casts import copied_operand, uncast
-from ..graph.constants import Constants
 from ..graph.graph import Node, Value
 from ..ops import intervals
 from ..ops.intervals import ANYTHING, ZERO, Interval, around_zero, hull

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from .. import dtypes
-from ..graph.constants import Constants
+from ..constants import Constants
 from ..graph.graph import Graph, Node, Program, Value
 from ..ops import intervals
 from ..ops.intervals import ANYTHING, NOTHING, Interval, hull

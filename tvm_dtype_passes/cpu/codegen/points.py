@@ -13,6 +13,12 @@ from ..fusion.tiles import Cpu
 from .code import Code, Expr, convert, integer, lanes_of, literal, load, splat, tir
 from .functions import FUNCTIONS
 
+# Their result on float16 needs no rounding.
+_EXACT = (
+    *("negative", "abs", "maximum", "minimum", "relu", "clip", "where"),
+    *("floor", "ceil", "round"),
+)
+
 
 class Point(NamedTuple):
     """`lanes` neighbours along `axis`. A coordinate that is not given is 0."""
@@ -137,20 +143,6 @@ class Emitter:
         if term.dtype == "float16" and term.op not in _EXACT:
             value = convert(self.code.let(convert(value, "float16")), "float32")
         return value
-
-
-_EXACT = (
-    "negative",
-    "abs",
-    "maximum",
-    "minimum",
-    "relu",
-    "clip",
-    "where",
-    "floor",
-    "ceil",
-    "round",
-)
 
 
 def held_as(dtype: str) -> str:

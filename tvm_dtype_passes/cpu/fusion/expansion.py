@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
+from ...constants import Constants
 from ...graph.builder import constant, op
 from ...graph.casts import cast
-from ...graph.constants import Constants
 from ...graph.dims import Shape
 from ...graph.graph import Node, Program, Value
 from ...graph.indexing import along, narrow

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from ...graph import dims
 from ...graph.graph import Value
-from .. import reading
-from ..reading import Attrs, Call, Row, norm, nothing, number, one_axis, require, respell, same
+from .. import rows as common
+from ..reading import Attrs, Call, Row, require
+from ..rows import norm, nothing, number, one_axis, respell, same
 
 # These run code that was written for the dtypes that it is given now.
 PINNED = ("call_", "invoke_", "make_closure", "memory.", "vm.", "builtin.alloc", "inspect.")
@@ -40,7 +41,7 @@ def _slice(call: Call) -> Attrs:
     axes = tuple(axis % call.x.rank for axis in call[1])
     steps = call[4] if len(call.arguments) > 4 else (1,) * len(axes)
     require(dims.is_static(steps) and None not in (*call[2], *call[3]))
-    return reading.sliced(call.x, axes, call[2], call[3], steps)
+    return common.sliced(call.x, axes, call[2], call[3], steps)
 
 
 def _arange(call: Call) -> Attrs:
@@ -84,9 +85,9 @@ def _filled_with(fill: int) -> Row:
 
 
 ROWS: dict[str, Row] = {
-    **reading.ROWS,
+    **common.ROWS,
     **same(["round", "square", "nn.gelu", "nn.gelu_tanh", "nn.silu", "shape_of"]),
-    **same(["variance", "std"], reading.reduction),
+    **same(["variance", "std"], common.reduction),
     **same(["concat", "gather_elements"], one_axis),
     **same(["sort", "argsort"], _sort),
     **same(["reshape", "broadcast_to"], _shape(1)),
@@ -111,8 +112,8 @@ ROWS: dict[str, Row] = {
     "nn.leakyrelu": ("leaky_relu", lambda call: call.attrs),
     "nn.pad": ("pad", _pad),
     "one_hot": ("one_hot", _one_hot),
-    "permute_dims": ("transpose", reading.transposition),
-    "quantize": ("quantize", reading.quantization("round")),
-    "dequantize": ("dequantize", reading.quantization()),
+    "permute_dims": ("transpose", common.transposition),
+    "quantize": ("quantize", common.quantization("round")),
+    "dequantize": ("dequantize", common.quantization()),
     "strided_slice": ("slice", _slice),
 }

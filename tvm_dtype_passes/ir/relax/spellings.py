@@ -9,7 +9,7 @@ from ... import dtypes
 from ...graph import dims
 from ...graph.graph import Node
 from ...ops.support import has_immediates, immediate
-from ..reading import PLAIN
+from ..rows import PLAIN
 from ..writing import Expr, Spelling, by_name, is_plain_transposed, sliding
 
 _PAD_MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "circular"}

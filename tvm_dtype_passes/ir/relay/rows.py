@@ -5,8 +5,9 @@ import numpy as np
 from ... import dtypes
 from ...graph import dims
 from ...graph.builder import constant
-from .. import reading
-from ..reading import RANKS, Attrs, Call, Row, norm, nothing, number, one_axis, require, same
+from .. import rows as common
+from ..reading import Attrs, Call, Row, require
+from ..rows import RANKS, norm, nothing, number, one_axis, same
 
 # These depend on the very dtypes that they are given now.
 PINNED = ("reinterpret", "call_", "memory.", "vm.", "debug")
@@ -47,7 +48,7 @@ def _slice(call: Call) -> Attrs:
     axes = call.axes("axes")[: len(call["begin"])]
     steps = (*call["strides"], *[1] * len(axes))[: len(axes)]
     require(len(call["end"]) == len(axes))
-    return reading.sliced(call.x, axes, call["begin"], call["end"], steps)
+    return common.sliced(call.x, axes, call["begin"], call["end"], steps)
 
 
 def _expand_dims(call: Call) -> Attrs:
@@ -72,7 +73,7 @@ def _arange(call: Call) -> Attrs:
 
 
 def _variance(call: Call) -> Attrs:
-    return reading.reduction(call) | {"correction": call["unbiased"]}
+    return common.reduction(call) | {"correction": call["unbiased"]}
 
 
 def _sort(call: Call) -> Attrs:
@@ -88,17 +89,17 @@ def _channel_norm(call: Call) -> Attrs:
 
 
 ROWS: dict[str, Row] = {
-    **reading.ROWS,
+    **common.ROWS,
     **same(["log2", "log10", "cast", "shape_of"]),
-    **same(["all", "any"], reading.reduction),
+    **same(["all", "any"], common.reduction),
     **same(["sort", "argsort"], _sort),
     **same(["nn.bias_add"], one_axis),
     **same(["nn.layer_norm"], _layer_norm),
     **same(["nn.instance_norm", "nn.group_norm"], _channel_norm),
     **same(["nn.leaky_relu", "trilu"], lambda call: call.attrs),
-    **{f"nn.adaptive_max_pool{n}": ("adaptive_max_pool", reading.adaptive_pool) for n in RANKS},
+    **{f"nn.adaptive_max_pool{n}": ("adaptive_max_pool", common.adaptive_pool) for n in RANKS},
     **dict.fromkeys(
-        ["image.resize1d", "nn.upsampling", "nn.upsampling3d"], ("resize", reading.resize)
+        ["image.resize1d", "nn.upsampling", "nn.upsampling3d"], ("resize", common.resize)
     ),
     **dict.fromkeys(["nn.matmul", "nn.batch_matmul"], _product()),
     "annotation.stop_fusion": ("barrier", nothing),
@@ -108,7 +109,7 @@ ROWS: dict[str, Row] = {
     "concatenate": ("concat", one_axis),
     "copy": ("identity", nothing),
     "dyn.broadcast_to": ("broadcast_to_shape", nothing),
-    "dyn.image.resize2d": ("resize", reading.resize),
+    "dyn.image.resize2d": ("resize", common.resize),
     "dyn.reshape": ("reshape_to", lambda call: {"copy_zeros": not call["allowzero"]}),
     "expand_dims": ("expand_dims", _expand_dims),
     "full": _full(None),
@@ -118,21 +119,21 @@ ROWS: dict[str, Row] = {
         lambda call: {"batch_dims": call["batch_dims"], "components_first": True},
     ),
     "nn.dense": _product(transpose_b=True),
-    "nn.global_avg_pool2d": ("adaptive_avg_pool", reading.adaptive_pool),
-    "nn.global_max_pool2d": ("adaptive_max_pool", reading.adaptive_pool),
-    "nn.pad": ("pad", reading.respell(lambda call: call.operands, _pad)),
+    "nn.global_avg_pool2d": ("adaptive_avg_pool", common.adaptive_pool),
+    "nn.global_max_pool2d": ("adaptive_max_pool", common.adaptive_pool),
+    "nn.pad": ("pad", common.respell(lambda call: call.operands, _pad)),
     "one_hot": (
         "one_hot",
         lambda call: {"depth": call["depth"], "axis": call["axis"] % call.result.rank},
     ),
     "ones": _full(1),
-    "qnn.dequantize": ("dequantize", reading.quantization()),
-    "qnn.quantize": ("quantize", reading.quantization("round_away")),
+    "qnn.dequantize": ("dequantize", common.quantization()),
+    "qnn.quantize": ("quantize", common.quantization("round_away")),
     "reshape": ("reshape", _reshape),
     "reverse": ("flip", lambda call: {"axes": call.axes()}),
     "round": ("round_away", nothing),
     "strided_slice": ("slice", _slice),
-    "transpose": ("transpose", reading.transposition),
+    "transpose": ("transpose", common.transposition),
     "trunc_mod": ("mod", nothing),
     "variance": ("variance", _variance),
     "zeros": _full(0),

@@ -12,7 +12,7 @@ from ...graph import dims
 from ...graph.graph import Node, Value
 from ...ops.support import has_immediates, immediate
 from .. import version
-from ..reading import PLAIN
+from ..rows import PLAIN
 from ..spans import span
 from ..writing import Expr, Spelling, by_name, is_plain_transposed, sliding
 

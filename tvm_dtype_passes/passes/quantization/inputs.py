@@ -3,9 +3,9 @@
 import numpy as np
 
 from ... import dtypes
+from ...constants import Constants
 from ...errors import Error
 from ...graph import dims
-from ...graph.constants import Constants
 from ...graph.graph import Node, Program, Value, spread
 from ...ops.signatures import signature
 from .rules import ELEMENTWISE, POOLS, QNN, QNN_PRODUCTS, integer_flows, lost, scale_sources

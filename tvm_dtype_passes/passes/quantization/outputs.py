@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from ... import dtypes
+from ...constants import Constants
 from ...graph import dims
 from ...graph.builder import constant, repeat
 from ...graph.casts import cast, uncast
-from ...graph.constants import Constants
 from ...graph.graph import Node, Program, Value, spread
 from ...graph.indexing import along, broadcast, reshape
 from ...ops.signatures import signature

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from ...constants import Constants
 from ...dtypes import INTEGERS
 from ...errors import Error
-from ...graph.constants import Constants
 from ...graph.graph import Node, Program, Value
 from ...ops.signatures import signature
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..interpreter import Interpreter
-from ..ops.kernels import KERNELS
-from .builder import symbols_of
-from .graph import Graph, Node, Program, Value
+from .graph.builder import symbols_of
+from .graph.graph import Graph, Node, Program, Value
+from .interpreter import Interpreter
+from .ops.kernels import KERNELS
 
 
 class Constants:
