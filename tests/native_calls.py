@@ -126,10 +126,14 @@ CALLS = {
     "where": lambda x, y: ops.where(const([True, False, False, True]), x, y),
 }
 if IR == "relay":
+    CALLS["adv_index"] = lambda x, y: ops.adv_index([x, const([[0], [-1]]), const([1, -2, 0])])
     CALLS["strided_slice"] = lambda x, y: ops.strided_slice(x, [3], [0], [-2], [3])
     CALLS["nn.group_norm"] = lambda x, y: nn.group_norm(x, channels(y), channels(y), 1)
     CALLS["nn.instance_norm"] = lambda x, y: nn.instance_norm(x, channels(y), channels(y))
 else:
+    CALLS["index_tensor"] = lambda x, y: ops.index_tensor(
+        x, [const([[0], [-1]]), const([1, -2, 0])]
+    )
     CALLS["strided_slice"] = lambda x, y: ops.strided_slice(x, [3], [3], [0], [-2])
     CALLS["nn.group_norm"] = lambda x, y: nn.group_norm(x, *[channels(y)] * 2, 1, 1, [2, 3])
     CALLS["nn.instance_norm"] = lambda x, y: nn.instance_norm(x, *[channels(y)] * 2, 1, [2, 3])

@@ -50,6 +50,37 @@ def test_names_the_first_bad_tensor_and_its_remedy_works(source, x, name, cause)
     assert dp.compile(source, samples=[*SAMPLES, {"x": x}]).check({"x": x}).ok
 
 
+def test_rounding_that_the_source_amplifies_too_passes_only_at_a_few_elements():
+    text = "(bfloat16[4000] x) => (y) { big = Add(x, k)  y = Sub(big, k) }"
+    feeds = {"x": noise(4000, dtype="bfloat16")}
+
+    def check(cancelling, **options):
+        k = np.where(np.arange(4000) < cancelling, 100, 0).astype(bfloat16)
+        return dp.compile(parse(text, k=k), samples=[feeds]).check(feeds, **options)
+
+    few, many = check(16), check(4000)
+    assert few.ok
+    assert few.outputs["y"].error > many.outputs["y"].tolerance
+    assert not check(16, rtol=many.outputs["y"].tolerance).ok
+    assert (many.ok, many.first_divergence.cause) == (False, "rounding")
+
+
+def test_a_few_elements_that_underflow_are_not_excused():
+    source = parse("(bfloat16[n] x) => (y) { y = Log(x) }")
+    x = np.full(100_000, 0.5)
+    compiled = dp.compile(source, samples=[{"x": x}], input_ranges={"x": (0.25, 1)})
+    x[0] = 1.4 * 2.0**-24
+    check = compiled.check({"x": x})
+    assert check.outputs["y"].rms_error < check.outputs["y"].tolerance
+    assert (check.ok, check.first_divergence.cause) == (False, "underflow")
+
+
+def test_an_underflow_that_does_no_harm_is_not_the_cause():
+    x = np.where(np.arange(32).reshape(4, 8), X, 1e-7).astype(bfloat16)
+    check = dp.compile(model("h = Tanh(x)  y = Neg(h)"), samples=SAMPLES).check({"x": x}, rtol=1e-5)
+    assert check.first_divergence.cause == "rounding"
+
+
 def test_a_feed_that_underflows_its_input_is_found():
     compiled = dp.compile(model("y = Mul(x, k)", k=1000), samples=SAMPLES)
     divergence = compiled.check({"x": np.full((4, 8), 2e-8)}).first_divergence

@@ -2,6 +2,7 @@ import json
 import pickle
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,10 @@ def test_every_kind_of_file_gives_the_same_ranges(run, samples):
     assert "warning" not in err
 
 
+def test_a_folder_of_archives_gives_a_set_for_each(run):
+    assert "Of 2 sets of feeds" in run("check m.onnx --samples . --feeds .")[2]
+
+
 def test_compile_writes_a_library(run):
     options = "--input-ranges x=-8,8 --inputs x=fp32 --outputs FP32 --shapes x=2,4"
     status, out, _ = run(f"compile m.onnx -o m.so --json {options}")
@@ -102,7 +107,10 @@ class Touches:
         ("explain m.onnx --samples objects.npy", "objects.npy is not an .npy file of numbers"),
         ("explain m.onnx --samples objects.npz", "objects.npz is not an .npz file of numbers"),
         ("explain m.onnx --samples pickle.npz", "pickle.npz is not an .npz file"),
-        ("explain m.onnx --samples .", "can't read input_0.pb"),
+        ("explain m.onnx --samples empty", "can't read empty/input_0.pb"),
+        ("explain m.onnx --samples x.pt", "x.pt is not an .npz file of numbers: it holds other"),
+        ("explain x.pt", "this is a zip archive"),
+        ("check m.onnx --feeds a.npz x.npy", "--feeds, set 2: the input 'ids' is missing"),
         ("explain m.onnx --target junk", "bad target 'junk'"),
         ("compile m.onnx -o no/m.so", "there is no folder no"),
         ("compile m.onnx -o m.onnx", "the command reads that file"),
@@ -112,6 +120,9 @@ def test_bad_input_exits_2_with_one_line(run, line, message):
     np.save("objects.npy", np.array([Touches()]))
     np.savez("objects.npz", x=np.array([Touches()]))
     Path("pickle.npz").write_bytes(pickle.dumps(Touches()))
+    Path("empty").mkdir()
+    with zipfile.ZipFile("x.pt", "w") as archive:
+        archive.writestr("x/data.pkl", pickle.dumps(Touches()))
     status, out, err = run(line)
     (error,) = (text for text in err.splitlines() if not text.endswith("..."))
     assert (status, out) == (2, "")

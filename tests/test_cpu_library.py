@@ -86,12 +86,13 @@ def library(source):
 def test_export_runs_on_stock_tvm(rows, tmp_path, capfd):
     source = program(layers, (F16, (rows, 64)))
     library, (x,) = build(source), feeds(source, {BATCH: 9})
+    (want,) = library.run([x])
     library.export(tmp_path / "model.so")
-    assert capfd.readouterr().err == ""
     np.save(tmp_path / "x.npy", x)
     loader = LOADERS["relax" if IR == "relax" else "vm" if rows == BATCH else "graph"]
     subprocess.run([sys.executable, "-c", SCRIPT.format(loader)], cwd=tmp_path, check=True)
-    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), library.run([x])[0])
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), want)
+    assert capfd.readouterr().err == ""
 
 
 def test_failed_export_leaves_the_file_as_it_was(library, tmp_path, monkeypatch):

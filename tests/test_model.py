@@ -116,6 +116,29 @@ def test_a_token_past_the_table_is_an_error(prepare):
         model.run({"ids": [8]})
 
 
+@pytest.mark.parametrize("dtype", ["uint16", "int16"])
+def test_the_bits_of_bfloat16_are_not_taken_for_numbers(dtype):
+    source = parse("(bfloat16[3] x) => (y) { y = Neg(x) }")
+    model = dp.compile(source, input_ranges={"x": (-3e4, 3e4)})
+    with pytest.raises(dp.Error, match="may be its bits or its numbers"):
+        model.run({"x": np.array([0, 1.5, -3], "bfloat16").view(dtype)})
+    assert model.run({"x": np.int16([0, 16384, -3])})["y"].tolist() == [0, -16384, 3]
+
+
+def test_params_that_bind_nothing_warn():
+    with pytest.warns(UserWarning, match="params has no effect"):
+        dp.explain(parse("(float[3] x) => (y) { y = Neg(x) }"), params={"w": W})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"keep_io": "false"}, "True or False"), ({"inputs": {"x": W}}, "data goes in samples")],
+)
+def test_an_option_of_another_kind_is_refused(options, message):
+    with pytest.raises(dp.Error, match=message):
+        dp.explain(parse("(float[3] x) => (y) { y = Neg(x) }"), **options)
+
+
 def test_a_negative_index_counts_from_the_end():
     model = dp.compile(build(lambda i: ops.take(const(W), i, 0, mode="fast"), i=[0]), bf16="keep")
     assert_identical(list(model.run({"i": [-1]}).values()), [W[-1:]])
@@ -139,5 +162,5 @@ def test_an_overflow_warns_once():
 
 
 def test_what_is_no_model_is_named():
-    with pytest.raises(dp.Error, match="not a dict"):
+    with pytest.raises(dp.Error, match="not dict"):
         dp.compile({})

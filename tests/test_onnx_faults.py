@@ -295,3 +295,27 @@ def test_dtypes_that_attributes_hold():
     }}""")
     got = compiled(model)({"x": np.float32([[0, 1.9], [2, 65535]])})
     assert_identical(got, [np.eye(2, k=1, dtype=bfloat16), np.uint16([[0, 1], [2, 65535]])])
+
+
+@pytest.mark.parametrize("batch", ["", "1,"], ids=["matrices", "stacks"])
+def test_a_product_of_sizes_that_differ_at_run_time_is_an_error(batch):
+    run = compiled(
+        parse(f"(float[{batch}2,j] a, float[{batch}k,3] b) => (y) {{ y = MatMul(a, b) }}")
+    )
+    a, b = (x[None] if batch else x for x in (noise(2, 5), noise(5, 3)))
+    assert_close(run({"a": a, "b": b}), [a @ b])
+    with pytest.raises(dp.Error):
+        run({"a": a, "b": b[..., 1:, :]})
+
+
+@pytest.mark.parametrize("joining", ["Concat<axis = 1>(x, rows)", "Concat<axis = 1>(rows, x)"])
+def test_a_size_that_must_equal_an_expression_of_itself(joining):
+    table, x = noise(16, 3), noise(5, 3)
+    text = f"""(float[n,3] x) => (y) {{
+        n = Shape<end = 1>(x)  rows = Slice(table, zero, n)  y = {joining}
+    }}"""
+    run = compiled(parse(text, table=table, zero=np.array([0])))
+    parts = [x, table[:5]][:: 1 if "(x" in joining else -1]
+    assert_identical(run({"x": x}), [np.concatenate(parts, 1)])
+    with pytest.raises(dp.Error):
+        run({"x": noise(17, 3)})

@@ -65,7 +65,7 @@ def test_a_path_that_is_no_file(tmp_path):
 
 @pytest.mark.parametrize("source", [None, 3, b"model.onnx", onnx.GraphProto()])
 def test_a_source_that_is_neither_path_nor_model(source):
-    with pytest.raises(dp.Error, match="a path or a ModelProto"):
+    with pytest.raises(dp.Error, match="an ONNX path or ModelProto"):
         dp.from_onnx(source)
 
 

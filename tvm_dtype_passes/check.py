@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from . import dtypes
 from .comparison import Comparison, compare, rounding, tolerances
 from .display import Block, Displayed, Table
 from .divergence import Divergence, first_divergence
@@ -15,12 +16,14 @@ from .graph.graph import Program, Value
 from .interpreter import Interpreter
 from .opaque import is_opaque
 
+_SHARE_OF_BFLOAT16 = 1 / 2  # of its error, where float16's three more bits should leave an eighth
+
 
 @dataclass(frozen=True, repr=False)
 class Check(Displayed):
     """True if every output is right.
 
-    outputs: by name, the `error`, the `tolerance`, and whether it is `ok`.
+    outputs: by name, the largest `error`, its `tolerance`, the `rms_error`, and whether it is `ok`.
     first_divergence: on failure, the first tensor that goes wrong, why, and what mends it.
     unchecked: the ops that have no NumPy kernel, and ran through TVM in the reference too.
     """
@@ -41,12 +44,16 @@ class Check(Displayed):
 
     def _blocks(self) -> list[Block]:
         rows = [
-            (name, f"{output.error:.2g}", f"{output.tolerance:.2g}", "ok" if output.ok else "WRONG")
-            for name, output in self.outputs.items()
+            (
+                name,
+                *(f"{x:.2g}" for x in (c.error, c.tolerance, c.rms_error)),
+                "ok" if c.ok else "WRONG",
+            )
+            for name, c in self.outputs.items()
         ]
         blocks: list[Block] = [
             "The check against NumPy passed." if self.ok else "The check against NumPy FAILED.",
-            Table(("output", "error", "tolerance", "result"), rows),
+            Table(("output", "error", "tolerance", "rms error", "result"), rows),
         ]
         if self.first_divergence:
             blocks.append(str(self.first_divergence))
@@ -77,12 +84,43 @@ def check(
         usual = max(allowed[value], rounding(got.dtype.name))
         return compare(got, want, usual if rtol is None else rtol, atol)
 
-    results = map(judge, compiled.main.outputs, outputs, reference.run(inputs))
-    found = dict(zip(reference.program.output_names, results))
-    wrong = [position for position, output in enumerate(found.values()) if not output.ok]
+    wanted = reference.run(inputs)
+    found = list(map(judge, compiled.main.outputs, outputs, wanted))
+    is_legalized = "bfloat16" in reference.unrounded
+    has_outliers = any(output.is_right_on_average and not output.ok for output in found)
+    if is_legalized and has_outliers and rtol is atol is None:
+        found = list(map(_with_outliers_excused, found, _in_bfloat16(reference, inputs), wanted))
+    wrong = [position for position, output in enumerate(found) if not output.ok]
+    # What spoils a whole output is not to be blamed on some outliers before it.
+    is_gross = is_legalized and not any(found[position].is_right_on_average for position in wrong)
+
+    def is_right(value: Value, got: np.ndarray, want: np.ndarray) -> bool:
+        comparison = judge(value, got, want)
+        return comparison.ok or (is_gross and comparison.is_right_on_average)
+
     divergence = None
     if wrong:
-        divergence = first_divergence(reference, inputs, compiled, run, judge, wrong)
+        divergence = first_divergence(reference, inputs, compiled, run, is_right, wrong)
     opaque = (node for node in reference.program.walk() if is_opaque(node))
     unchecked = {node.attrs.get("kernel", node.op): None for node in opaque}
-    return Check(found, divergence, tuple(unchecked))
+    return Check(dict(zip(reference.program.output_names, found)), divergence, tuple(unchecked))
+
+
+def _in_bfloat16(reference: Interpreter, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The outputs with the source's own rounding."""
+
+    def rounded(value: Value, array: np.ndarray) -> np.ndarray | None:
+        return dtypes.convert(array, value.dtype) if value.dtype == "bfloat16" else None
+
+    return replace(reference, observe=rounded).run(inputs)
+
+
+def _with_outliers_excused(
+    found: Comparison, in_bfloat16: np.ndarray, want: np.ndarray
+) -> Comparison:
+    """A model may amplify rounding at a few elements. Its own bfloat16 shows by how much."""
+    own = compare(in_bfloat16, want, 0, None).error
+    if found.ok or not (found.is_right_on_average and math.isfinite(own)):
+        return found
+    tolerance = max(found.tolerance, own * _SHARE_OF_BFLOAT16)
+    return found._replace(tolerance=tolerance, ok=found.error <= tolerance)

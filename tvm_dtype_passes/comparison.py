@@ -17,6 +17,11 @@ class Comparison(NamedTuple):
     error: float  # the largest |got - want| / (|want| + a typical magnitude)
     tolerance: float
     ok: bool
+    rms_error: float  # the root mean square of the same ratio
+
+    @property
+    def is_right_on_average(self) -> bool:
+        return self.rms_error <= self.tolerance
 
 
 def rounding(dtype: str) -> float:
@@ -41,21 +46,24 @@ def tolerances(program: Program) -> dict[Value, float]:
 
 def compare(got: np.ndarray, want: np.ndarray, rtol: float, atol: float | None) -> Comparison:
     if got.shape != want.shape:
-        return Comparison(math.inf, rtol, False)
+        return Comparison(math.inf, rtol, False, math.inf)
     if not dtypes.is_float(got.dtype):
         differs = got != want
         gap = max((abs(int(a) - int(b)) for a, b in zip(got[differs], want[differs])), default=0)
-        return Comparison(gap, atol or 0, gap <= (atol or 0))
+        return Comparison(gap, atol or 0, gap <= (atol or 0), float(gap))
     got, want = dtypes.widen(got), dtypes.widen(want)
     differs = (got != want) & ~(np.isnan(got) & np.isnan(want))
     typical, got, want = _typical(want), got[differs], want[differs]
     if not (np.isfinite(got).all() and np.isfinite(want).all()):
-        return Comparison(math.inf, rtol, False)
+        return Comparison(math.inf, rtol, False, math.inf)
     with np.errstate(over="ignore"):
         distance, size = np.abs(got - want), np.abs(want)
     allowed = rtol * size + (rtol * typical if atol is None else atol)
-    error = float((distance / (size + typical)).max(initial=0))
-    return Comparison(error, rtol, bool((distance <= allowed).all()))
+    errors = distance / (size + typical)
+    rms_error = float(np.linalg.norm(errors)) / math.sqrt(max(differs.size, 1))
+    return Comparison(
+        float(errors.max(initial=0)), rtol, bool((distance <= allowed).all()), rms_error
+    )
 
 
 def _typical(array: np.ndarray) -> float:

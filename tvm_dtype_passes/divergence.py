@@ -7,12 +7,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from . import dtypes
-from .comparison import Comparison
 from .graph.casts import before_our_casts, copied_operand, op_of
 from .graph.graph import Program, Value, spread
 from .interpreter import Interpreter
 
-Judge: TypeAlias = Callable[[Value, np.ndarray, np.ndarray], Comparison]
+Judge: TypeAlias = Callable[[Value, np.ndarray, np.ndarray], bool]
 
 
 class Divergence(NamedTuple):
@@ -33,7 +32,7 @@ def first_divergence(
     inputs: Sequence[np.ndarray],
     compiled: Program,
     run: Callable[[Program], list[np.ndarray]],
-    judge: Judge,
+    is_right: Judge,
     wrong_outputs: Sequence[int],
 ) -> Divergence:
     reference = interpreter.program
@@ -49,7 +48,7 @@ def first_divergence(
 
     def observe(source: Value, want: np.ndarray) -> None:
         if (value := counterparts.get(source)) is not None:
-            if judge(value, got[value], want).ok:
+            if is_right(value, got[value], want):
                 right.add(source)
             if loss := _loss(want, got[value]):
                 lost[source] = loss
@@ -63,8 +62,14 @@ def first_divergence(
 
     node = before_our_casts(first).producer
     operands = [stored.get(x, x) for x in map(before_our_casts, node.inputs if node else [])]
-    culprit = next((value for value in (first, *operands) if value in lost), first)
-    cause = lost.get(culprit, "rounding")
+    suspects = {value: lost[value] for value in (first, *operands) if value in lost}
+    # Nearly every large tensor has a few elements that underflow, and they seldom matter.
+    small = {v: counterparts[v].dtype for v, loss in suspects.items() if loss == "underflow"}
+    if small and is_right(
+        counterparts[first], *_with_and_without(small, first, interpreter, inputs)
+    ):
+        suspects = {value: loss for value, loss in suspects.items() if value not in small}
+    culprit, cause = next(iter(suspects.items()), (first, "rounding"))
     dtype = counterparts.get(culprit, culprit).dtype
     return Divergence(first.name, op_of(first), cause, _remedy(culprit, cause, dtype, reference))
 
@@ -92,6 +97,27 @@ def _counterparts(
     return dict(pairs) | dict(zip(reference.main.outputs, compiled.main.outputs))
 
 
+def _with_and_without(
+    underflowing: dict[Value, str],
+    result: Value,
+    interpreter: Interpreter,
+    inputs: Sequence[np.ndarray],
+) -> list[np.ndarray]:
+    """`result` when some values underflow as in their dtypes and nothing rounds, and then exact."""
+
+    def underflow(value: Value, array: np.ndarray) -> np.ndarray | None:
+        if not (dtype := underflowing.get(value)):
+            return None
+        narrow = dtypes.widen(dtypes.convert(array, dtype))
+        return np.where(np.abs(array) < dtypes.smallest_normal(dtype), narrow, array)
+
+    program = interpreter.program.with_main(outputs=[result])
+    return [
+        dataclasses.replace(interpreter, program=program, observe=observe).run(inputs)[0]
+        for observe in (underflow, None)
+    ]
+
+
 def _loss(want: np.ndarray, got: np.ndarray) -> str | None:
     if not dtypes.is_float(got.dtype) or got.shape != want.shape:
         return None
@@ -109,7 +135,7 @@ def _remedy(source: Value, cause: str, dtype: str, reference: Program) -> str:
     if source.dtype == "bfloat16" and dtype == "float16":
         pattern = f"keep_float32=[{source.name!r}]"
         if cause == "rounding":
-            return f"Pass {pattern}, with the tensors that it is computed from"
+            return f'Pass {pattern}, with the tensors that it is computed from, or bf16="float32"'
         return f"Add these feeds to samples, or pass {pattern}"
     if dtype == "bfloat16":
         return 'Pass bf16="float16" or bf16="float32", which round less'

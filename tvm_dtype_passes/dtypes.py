@@ -1,6 +1,7 @@
 """Dtypes by name, their limits, and conversion of arrays by value."""
 
 import math
+import reprlib
 from typing import Any
 
 import ml_dtypes
@@ -25,12 +26,19 @@ _NAMES = {
 
 
 def parse(dtype: Any) -> str:
-    """Return the canonical name of a NumPy dtype, or of a dtype's name in any case."""
+    """The canonical name of NumPy's or PyTorch's dtype, or of a dtype's name in any case."""
+    if name := _canonical(dtype):
+        return name
+    raise Error(f"unknown dtype {reprlib.repr(dtype)}; the dtypes are {', '.join(ALL)}")
+
+
+def is_one_of(dtype: Any, *names: str) -> bool:
+    return _canonical(dtype) in names
+
+
+def _canonical(dtype: Any) -> str | None:
     name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype)
-    try:
-        return _NAMES[name.strip().lower()]
-    except KeyError:
-        raise Error(f"unknown dtype {dtype!r}; the dtypes are {', '.join(ALL)}") from None
+    return _NAMES.get(name.strip().lower().removeprefix("torch."))
 
 
 def is_float(dtype: str | np.dtype) -> bool:

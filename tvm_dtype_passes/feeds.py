@@ -1,6 +1,6 @@
 """From what users have to arrays for a function's inputs. Conversion is by value, never by bits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,13 @@ class Overflow(Error):
     name = ""
 
 
-def arrange(inputs: Sequence[Value], feeds: Any, *, rounded: bool = True) -> list[np.ndarray]:
+def arrange(
+    inputs: Sequence[Value], feeds: Any, *, rounded: bool = True, legalized: Collection[str] = ()
+) -> list[np.ndarray]:
     """An array for each input, of its shape and its dtype.
 
     rounded: if false, a float keeps the precision that it came with.
+    legalized: the names of the inputs that were bfloat16.
     """
     names = [value.name for value in inputs]
     if not isinstance(feeds, Mapping):
@@ -33,21 +36,22 @@ def arrange(inputs: Sequence[Value], feeds: Any, *, rounded: bool = True) -> lis
         raise Error(f"there is no input {listing(unknown)}; the inputs are {listing(names)}")
     if missing := [name for name in names if name not in feeds]:
         raise Error(f"the input {listing(missing)} is missing; the inputs are {listing(names)}")
-    arrays = [fit(feeds[value.name], value, rounded=rounded) for value in inputs]
+    arrays = [_as_array(feeds[value.name], value) for value in inputs]
+    for value, array in zip(inputs, arrays):
+        if (value.dtype == "bfloat16" or value.name in legalized) and _may_be_bits(array):
+            raise Error(
+                f"{value.name!r} is bfloat16 in the model, and {array.dtype} may be its bits or "
+                "its numbers: pass `array.view(ml_dtypes.bfloat16)` or `array.astype('float32')`"
+            )
+    arrays = [_fit(array, value, rounded) for array, value in zip(arrays, inputs)]
     _check_shapes(inputs, arrays)
     return arrays
 
 
-def fit(data: Any, value: Value, *, rounded: bool = True) -> np.ndarray:
-    """`data` as an array of the dtype of `value`, unless an element would not survive that."""
-    array = _as_array(data, value)
-    if array.dtype.name == value.dtype:
+def _fit(array: np.ndarray, value: Value, rounded: bool) -> np.ndarray:
+    """The array in the dtype of `value`, unless an element would not survive that."""
+    if array.dtype == value.dtype:
         return array
-    if value.dtype == "bfloat16" and array.dtype == "uint16":
-        raise Error(
-            f"{value.name!r} is bfloat16, and a uint16 array may be its bits or its numbers: "
-            "pass `array.view(ml_dtypes.bfloat16)` or `array.astype('float32')`"
-        )
     converted, to_float = dtypes.convert(array, value.dtype), dtypes.is_float(value.dtype)
     if not (to_float and dtypes.all_finite(converted)):
         unfit = dtypes.overflows(array, value.dtype)
@@ -62,12 +66,23 @@ def fit(data: Any, value: Value, *, rounded: bool = True) -> np.ndarray:
     return array if to_float and dtypes.is_float(array.dtype) and not rounded else converted
 
 
+def _may_be_bits(array: np.ndarray) -> bool:
+    """NumPy has no bfloat16 of its own, so people pass its bits as 16-bit integers."""
+    if array.dtype == "int16":  # so is audio, whose quiet samples would be the bits of 1e-40 or NaN
+        sizes = np.abs(array[array != 0].view("bfloat16"))
+        return bool(sizes.size and (sizes > 1e-30).all())
+    return array.dtype == "uint16"
+
+
 def _as_array(data: Any, value: Value) -> np.ndarray:
     try:
         if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
             from .ir.version import from_dlpack  # the core does not need TVM otherwise
 
-            return from_dlpack(data.detach().contiguous() if hasattr(data, "detach") else data)
+            # A view into a PyTorch tensor is not aligned as TVM requires, and a copy is.
+            return from_dlpack(
+                data.detach().contiguous().clone() if hasattr(data, "detach") else data
+            )
         array = np.asarray(data)
         if isinstance(data, list | tuple) and value.dtype == "uint64" and array.dtype.kind == "f":
             exact = np.array(data, object)  # NumPy reads [1, 2**63] as floats

@@ -5,10 +5,18 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from .errors import Error
+
+
+def require_folder(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise Error(f"can't write {path}: there is no folder {path.parent}")
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft to write, which takes the place of `path` if nothing goes wrong."""
+    require_folder(path)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         yield draft

@@ -32,6 +32,7 @@ class Model:
         final = outcome.final
         self._inputs = [Value(v.dtype, v.shape, v.name) for v in final.main.inputs]
         self._outputs = {name: v.dtype for name, v in zip(final.output_names, final.main.outputs)}
+        self._legalized = {v.name for v in outcome.reference.main.inputs if v.dtype == "bfloat16"}
         self._tables = tables_indexed(outcome.reference)
         # A proof from stated ranges says nothing of a feed outside them.
         self._may_overflow = any(
@@ -88,9 +89,9 @@ class Model:
 
     def _arrange(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
         try:
-            arrays = arrange(self._inputs, feeds)
+            arrays = arrange(self._inputs, feeds, legalized=self._legalized)
         except Overflow as error:
-            if any(t.name == error.name and t.after == "float16" for t in self.report.tensors):
+            if error.name in self._legalized and self.report.inputs[error.name] == "float16":
                 hint = "it was bfloat16, and stays wide if samples or input_ranges show such values"
                 raise Error(f"{error}; {hint}") from None
             raise

@@ -41,6 +41,7 @@ FUNCTIONS = {
     "filled": lambda torch, x: torch.where(x > 0, torch.full_like(x, 3), torch.zeros(8).to(x)),
     "several": lambda torch, x: (*x.max(1), *x.chunk(2), x.cumsum(-1).clamp(-1, 1)),
     "index": lambda torch, x: x[:, torch.tensor([2, 0])].sum((2, 3)).tril(),
+    "pairs": lambda torch, x: x[torch.tensor([[1], [-2]]), torch.tensor([3, -1, 0])],
     "causal": causal_attention,
 }
 
@@ -82,6 +83,31 @@ def test_dynamic_sizes_stay_symbolic(torch):
         x = torch.randn(shape).bfloat16()
         want = network.float()(x.float()).detach()
         np.testing.assert_allclose(model.run({"input": x})["output_0"], want, atol=2e-3)
+
+
+def test_a_table_of_positions_is_cut_to_a_symbolic_length(torch):
+    table = torch.randn(1, 16, 8).bfloat16()
+    network = module_of(torch, lambda torch, x: x + table[:, : x.shape[1]])
+    sizes = [{1: torch.export.Dim("length", max=16)}]
+    program = torch.export.export(network, (torch.ones(2, 3, 8).bfloat16(),), dynamic_shapes=sizes)
+    model = dp.compile(program, input_ranges={"x": (-9, 9)}, outputs=torch.float32)
+    x = torch.randn(3, 5, 8).bfloat16()[1:]  # a view, which is not aligned
+    np.testing.assert_allclose(model.run({"x": x})["output_0"], network(x.float()), atol=5e-3)
+    with pytest.raises(dp.Error, match="failed to run"):
+        model.run({"x": torch.ones(2, 17, 8)})
+
+
+def test_a_token_past_the_table_is_an_error(torch):
+    program = torch.export.export(torch.nn.Embedding(10, 4).bfloat16(), (torch.tensor([[1, 2]]),))
+    with pytest.raises(dp.Error, match="indexes 10 rows, and holds 12"):
+        dp.compile(program).run({"input": [[1, 12]]})
+
+
+def test_a_network_that_is_not_ready_is_refused(torch):
+    with pytest.raises(dp.Error, match=r"not Dropout; pass what torch\.export\.export"):
+        dp.compile(torch.nn.Dropout())
+    with pytest.raises(dp.Error, match=r"random.*eval"):
+        dp.compile(torch.export.export(torch.nn.Dropout(), (torch.ones(3),)))
 
 
 def test_a_model_with_state_is_refused(torch):

@@ -7,7 +7,8 @@ from typing import Any
 from .. import compiler
 from ..display import Displayed
 from ..errors import Error
-from ..files import replacing
+from ..feeds import arrange
+from ..files import replacing, require_folder
 from ..frontends import sources
 from ..graph.graph import Program
 from ..model import Model
@@ -34,11 +35,16 @@ def compile(arguments: Namespace) -> int:
 
 def check(arguments: Namespace) -> int:
     program, options = _read(arguments)
+    prepared = Steps.of(**options).prepare(program)
     if arguments.feeds:
         all_feeds = list(feed_files.read(arguments.feeds, _input_names(program, options)))
+        for number, feeds in enumerate(all_feeds, 1):  # before the long work
+            try:
+                arrange(prepared.main.inputs, feeds, rounded=False)
+            except Error as error:
+                raise Error(f"--feeds, set {number}: {error}") from error
     else:
-        steps = Steps.of(**options)
-        all_feeds = [seeded_feeds(steps.prepare(program), options["input_ranges"] or {})]
+        all_feeds = [seeded_feeds(prepared, options["input_ranges"] or {})]
         shapes = ", ".join(f"{name!r} {array.shape}" for name, array in all_feeds[0].items())
         say(f"No --feeds were given, so these are seeded random ones: {shapes}.")
     model = _compile(program, options)
@@ -106,8 +112,7 @@ def _spec(words: list[str] | None) -> Any:
 
 def _require_destination(path: Path, arguments: Namespace) -> None:
     """Before the long work, and not after it."""
-    if not path.parent.is_dir():
-        raise Error(f"can't write {path}: there is no folder {path.parent}")
+    require_folder(path)
     given = filter(None, [arguments.model, arguments.params, *(arguments.samples or ())])
     if path.resolve() in (Path(file).resolve() for file in given):
         raise Error(f"can't write {path}: the command reads that file")

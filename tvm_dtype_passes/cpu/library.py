@@ -1,11 +1,9 @@
 """A compiled module, which runs here or is exported."""
 
-import contextlib
 import os
 import shutil
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +22,24 @@ else:
 
 # Takes TVM tensors, and returns one or nested sequences of them.
 Entry = Callable[..., Any]
-_STANDARD_ERROR = threading.Lock()
 
 
 class Library:
-    """What `build` returns. Threads may share it: their calls take turns."""
+    """What `build` returns. Threads may share it: their calls take turns.
 
-    def __init__(self, compiled: Any, target: Any, load: Callable[[], Entry]) -> None:
+    rebuild: compiles it again, where running leaves a trace in what would be exported.
+    """
+
+    def __init__(
+        self,
+        compiled: Any,
+        target: Any,
+        load: Callable[[], Entry],
+        rebuild: Callable[[], Any] | None = None,
+    ) -> None:
         self.target = target
         self._compiled = compiled
+        self._rebuild = rebuild
         self._load = load
         self._entry: Entry | None = None
         self._lock = threading.Lock()
@@ -48,11 +55,14 @@ class Library:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a library for `tvm.runtime.load_module`. A `.tar` holds the unlinked objects."""
+        if not isinstance(path, str | os.PathLike):
+            raise Error(f"a library is exported to a path, not to {path!r}")
         path = Path(path)
         if path.suffix != ".tar" and (reason := self._why_no_linker()):
             raise Error(f"can't export {path}: {reason}")
-        with tvm_errors(f"can't export {path}"), replacing(path) as draft, _without_chatter():
-            self._compiled.export_library(str(draft))
+        with tvm_errors(f"can't export {path}"), replacing(path) as draft, self._lock:
+            compiled = self._rebuild() if self._rebuild and self._entry else self._compiled
+            compiled.export_library(str(draft))
 
     def _why_no_linker(self) -> str | None:
         compiler, theirs = get_cc(), architecture(self.target)
@@ -63,19 +73,6 @@ class Library:
         if theirs != architecture(host_target()) and "CXX" not in os.environ:
             return f"set CXX to a compiler for {theirs}, or export a .tar to link there"
         return None
-
-
-@contextlib.contextmanager
-def _without_chatter() -> Iterator[None]:
-    """Relax's C++ warns of each constant that it saves. Pass on only the rest of what is said."""
-    with _STANDARD_ERROR, tempfile.TemporaryFile() as said, open(os.dup(2), "wb") as terminal:
-        os.dup2(said.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(terminal.fileno(), 2)
-            said.seek(0)
-            terminal.writelines(line for line in said if b"Scope Saving:" not in line)
 
 
 def _flatten(result: Any) -> list[np.ndarray]:

@@ -1,12 +1,13 @@
 """Build a Relax module."""
 
+import functools
 from typing import Any
 
 import tvm
 from tvm import relax
 
 from .kernels import kernel_pass
-from .library import Library
+from .library import Entry, Library
 from .relax_calls import RelaxCalls
 
 
@@ -36,5 +37,13 @@ def _has_branches(module: Any) -> bool:
 
 
 def build(module: Any, target: Any) -> Library:
-    executable = tvm.compile(module, target, relax_pipeline=pipeline(target))
-    return Library(executable, target, lambda: relax.VirtualMachine(executable, tvm.cpu())["main"])
+    compile = functools.partial(
+        tvm.compile, module.clone(), target, relax_pipeline=pipeline(target)
+    )
+    executable = compile()
+
+    def load() -> Entry:
+        return relax.VirtualMachine(executable, tvm.cpu())["main"]
+
+    # A VM notes each constant's scope in its executable, which then warns of each at every load.
+    return Library(executable, target, load, rebuild=compile)

@@ -23,9 +23,7 @@ def from_onnx(
     shapes: `{name: shape}`. Without it, symbolic dimensions stay symbolic.
     """
     if not isinstance(path_or_proto, str | os.PathLike | onnx.ModelProto):
-        raise Error(
-            f"an ONNX model is a path or a ModelProto, not a {type(path_or_proto).__name__}"
-        )
+        raise _not_a_model(path_or_proto, "an ONNX path or ModelProto")
     return ir.write(onnx_frontend.read(path_or_proto, shapes))
 
 
@@ -34,7 +32,7 @@ def from_exported_program(program: Any) -> tvm.IRModule:
     if IR != "relax":
         raise Error("torch.export programs need Relax; with Relay, export the model to ONNX")
     if not _is_exported_program(program):
-        raise Error(f"expected what torch.export.export returns, not a {type(program).__name__}")
+        raise _not_a_model(program, "an ExportedProgram")
     from .torch_export import convert
 
     return convert(program)
@@ -48,14 +46,21 @@ def read(source: Any, shapes: Shapes | None = None) -> Program:
     if _is_exported_program(source):
         source = from_exported_program(source)
     if not isinstance(source, tvm.IRModule):
-        raise Error(
-            "a model is an ONNX path or ModelProto, an IRModule or an ExportedProgram, "
-            f"not a {type(source).__name__}"
-        )
+        kinds = "an ONNX path or ModelProto, an IRModule or an ExportedProgram"
+        raise _not_a_model(source, kinds)
     program = ir.read(source)
     if "main" not in program.functions:
         raise Error(f'the module has no {IR.title()} function "main"')
     return fix_shapes(program, shapes)
+
+
+def _not_a_model(source: Any, expected: str) -> Error:
+    hints = {
+        "forward": "; pass what torch.export.export makes of it",
+        "model_proto": "; pass its model_proto",
+    }
+    hint = next((hint for trait, hint in hints.items() if hasattr(source, trait)), "")
+    return Error(f"expected {expected}, not {type(source).__name__}{hint}")
 
 
 def _is_exported_program(source: Any) -> bool:

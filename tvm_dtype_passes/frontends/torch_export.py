@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import tvm
+import tvm_ffi
 from torch.export.graph_signature import OutputKind
 from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
@@ -41,6 +42,8 @@ def convert(exported: torch.export.ExportedProgram) -> tvm.IRModule:
         module = importer.from_exported_program(exported, False, True, False, None)
     except (AssertionError, NotImplementedError, ValueError) as error:
         raise Error(f"TVM cannot import the program: {error}") from error
+    # TVM would size its buffers by these, and write past them when a feed is larger.
+    module["main"] = module["main"].without_attr("tir_var_upper_bound")
     return ir.write(_narrow_products(importer.labelled(ir.read(module))))
 
 
@@ -55,6 +58,7 @@ class _Importer(ExportedProgramImporter):
         self._weight_names = {tensor: name for name, tensor in weights}
         self._names: dict[str | int, str] = {}  # by a variable's name, or a weight's address
         self._our_casts: set[str] = set()
+        self._sizes: dict[Any, Any] = {}  # TVM's for each of PyTorch's symbolic ones
 
     def labelled(self, program: Program) -> Program:
         """With PyTorch's names in the place of `lv12`, and our casts marked as ours."""
@@ -72,7 +76,12 @@ class _Importer(ExportedProgramImporter):
         return copy
 
     def _convert(self, op: str, converter: Callable[..., Any], node: torch.fx.Node) -> Any:
+        if op == "native_dropout" and node.args[1] and node.args[2]:
+            raise Error(f"{node.name!r} is random: export the model in eval() mode")
         operands = {operand: self.env[operand] for operand in node.all_input_nodes}
+        for operand, expr in operands.items():
+            if operand.op == "placeholder" and _dtype_of(declared := operand.meta.get("val")):
+                self._with_declared_sizes(expr, declared.shape)  # the inputs define the sizes
         if op not in _MOVES:
             self._widen_operands(op, node)
         try:
@@ -107,9 +116,23 @@ class _Importer(ExportedProgramImporter):
         sizes = [(a, b.value) for a, b in zip(shape, found) if hasattr(b, "value")]
         if len(found) != len(shape) or any(isinstance(a, int) and a != b for a, b in sizes):
             raise Error(f"it gives the shape {found}, where PyTorch gives {shape}")
+        result = self._with_declared_sizes(result, shape)
         if isinstance(result, relax.Var):
             self._names.setdefault(str(result.name), name)
         return result
+
+    def _with_declared_sizes(self, result: Any, shape: tuple[Any, ...]) -> Any:
+        """PyTorch knows from a size's range that `min(length, 512)` is `length`; TVM does not."""
+        if not isinstance(result.ty.shape, relax.ShapeExpr):
+            return result
+        sizes = [
+            self._sizes.setdefault(size.node.expr, own) if isinstance(size, torch.SymInt) else size
+            for size, own in zip(shape, result.ty.shape.values)
+        ]
+        declared = relax.TensorType(sizes, result.ty.dtype)
+        if tvm_ffi.structural_equal(declared.shape, result.ty.shape):
+            return result
+        return self.block_builder.match_cast(result, declared)
 
     def _cast(self, expr: Any, dtype: str) -> Any:
         if not isinstance(getattr(expr, "ty", None), relax.TensorType) or expr.ty.dtype == dtype:

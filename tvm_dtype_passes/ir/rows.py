@@ -69,6 +69,11 @@ def _take(call: Call) -> Attrs:
     return {"axis": axis, "mode": "raise" if in_range else call["mode"]}
 
 
+def indexing(call: Call) -> Attrs:
+    require(all(index.dtype in dtypes.INTEGERS for index in call.operands[1:]))  # and no mask
+    return {}
+
+
 def sliced(x: Value, axes: Sequence[int], starts: Any, stops: Any, steps: Sequence[int]) -> Attrs:
     bounds = list(map(dims.slice_bounds, (x.shape[axis] for axis in axes), starts, stops, steps))
     firsts, counts = (tuple(bound[i] for bound in bounds) for i in (0, 1))

@@ -71,6 +71,15 @@ def _slice(node: Node, x: Value) -> Value:
     return x
 
 
+def _index(node: Node, x: Value, *indices: Value) -> Value:
+    """One take from the indexed axes as one. TVM's own reads outside `x` at a negative index."""
+    flat = scalar(0)
+    for index, size in zip(indices, x.shape):
+        flat = flat * scalar(size) + cast(index, "int64") % scalar(dims.maximum(size, 1))
+    rows = reshape(x, (dims.size(x.shape[: len(indices)]), *x.shape[len(indices) :]))
+    return op.take(rows, flat, axis=0, mode="clip")
+
+
 def _mean_of_integers(node: Node, x: Value) -> Value:
     """Sums quotients and remainders apart, so that nothing overflows. Truncates."""
     wide = cast(x, "uint64" if x.dtype == "uint64" else "int64")
@@ -318,6 +327,7 @@ DEFINITIONS: dict[str, Definition] = {
     "full": lambda node, value: op.broadcast_to(value, shape=node.attrs["shape"]),
     "pad": _pad,
     "slice": _slice,
+    "index": _index,
     "one_hot": _one_hot,
     "eye": _eye,
     "trilu": _trilu,

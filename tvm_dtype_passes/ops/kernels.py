@@ -267,6 +267,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "take": _take,
     "gather_elements": lambda x, indices, axis: x[_coordinates(indices, axis)],
     "gather_nd": _gather_nd,
+    "index": lambda x, *indices: x[indices],
     "scatter_elements": _scatter,
     "pad": _pad,
     "trilu": lambda x, k=0, *, upper, offset=0: (np.triu if upper else np.tril)(x, int(k) + offset),

@@ -72,7 +72,7 @@ SIGNATURES: dict[str, Signature] = {
     # A barrier is an identity that TVM does not fuse across.
     **_each("identity barrier reshape squeeze expand_dims transpose broadcast_to", "move"),
     **_each("concat stack slice split flip tile repeat", "move"),
-    **_each("reshape_to broadcast_to_shape gather_elements gather_nd", "move", "di"),
+    **_each("reshape_to broadcast_to_shape gather_elements gather_nd index", "move", "di"),
     **_each("take", "move", "di", mode="raise"),
     **_each("where", "move", "if"),
     **_each("pad", "move", "df", mode="constant"),

@@ -43,6 +43,7 @@ _ROUNDED_ONCE = (
 _REMEDIES: list[tuple[Iterable[str], Iterable[str], str | None]] = [
     (_COPIES, dtypes.ALL, None),
     (("max", "min", "argmax", "argmin"), FLOATS, DEFINED),  # TVM misses infinities and NaN
+    (("index",), dtypes.ALL, DEFINED),
     (("softplus",), FLOATS, DEFINED),
     (("trilu",), HALVES, DEFINED),  # Relay cannot fuse it with a cast
     (("floor_mod",), FLOATS, DEFINED),

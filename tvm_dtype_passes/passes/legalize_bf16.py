@@ -77,7 +77,9 @@ class Legalization:
         if not isinstance(input_ranges, Mapping | None):
             raise Error(f"input_ranges is a dict of (low, high) by name, not {input_ranges!r}")
         ranges = {name: _interval(name, ends) for name, ends in (input_ranges or {}).items()}
-        if dtypes.parse(unproven) not in ("float16", "float32"):
+        if keep_io not in (True, False, None):
+            raise Error(f"keep_io is True or False, not {keep_io!r}")
+        if not dtypes.is_one_of(unproven, "float16", "float32"):
             raise Error(f'unproven is "float16" or "float32", not {unproven!r}')
         is_one = isinstance(keep_float32, str) or not isinstance(keep_float32 or (), Iterable)
         patterns = [keep_float32] if is_one else keep_float32 or ()
@@ -215,9 +217,9 @@ def _computed_as(value: Value, plan: Plan) -> str:
 def _typing(node: Node, plan: Plan, wide: bool) -> Retyping:
     kind = signature(node.op).kind
     wide = wide or any(plan.dtype_of(value) == "float32" for value in node.inputs)
-    if kind != "product":
+    if kind not in ("product", "move"):
         wide = wide or remedy(node.op, "float16") is not None
-        wide = wide or (kind != "move" and "float32" in map(plan.dtype_of, node.outputs))
+        wide = wide or "float32" in map(plan.dtype_of, node.outputs)
     operand = "float32" if wide else "float16"
     result = "float32" if kind == "product" else operand
     return Retyping(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tvm
 
+from .. import dtypes
 from ..errors import Error, listing, warn
 from ..graph.graph import Program, Value
 from ..graph.shaping import Shapes
@@ -71,16 +72,19 @@ class Steps:
     ) -> "Steps":
         if unknown:
             raise Error(f"there is no option {listing(unknown)}")
-        if bf16 not in ("float16", "float32", "keep"):
+        if not dtypes.is_one_of(bf16, "float16", "float32") and bf16 != "keep":
             raise Error(f'bf16 is "float16", "float32" or "keep", not {bf16!r}')
         legalization = Legalization.of(samples, input_ranges, unproven, keep_float32, keep_io)
-        if bf16 == "float32":
+        if dtypes.is_one_of(bf16, "float32"):
             legalization = dataclasses.replace(legalization, keep_float32=("*",))
         specs = Spec(inputs, "input"), Spec(outputs, "output")
         return cls(None if bf16 == "keep" else legalization, params, *specs, shapes)
 
     def run(self, program: Program) -> Outcome:
         prepared = self.prepare(program)
+        if self.params and len(prepared.main.inputs) == len(program.main.inputs):
+            names = listing(value.name for value in program.main.inputs)
+            warn(f"params has no effect, since it names none of the inputs {names}", UserWarning)
         reference = self.cast_outputs(prepared)
         legal, decisions = self.legalize(prepared)
         final = widen_ops(self.cast_outputs(legal))

@@ -86,6 +86,10 @@ class Spec:
             self.for_all = self._entry(spec)
 
     def _entry(self, entry: Any) -> Entry:
+        if hasattr(entry, "__dlpack__"):
+            raise Error(
+                f"a dtype is expected for an {self.side}, not an array; data goes in samples"
+            )
         if isinstance(entry, str):
             key, _, value = entry.partition("=")
             entry = value if key.strip().lower() == f"{self.side}type" else entry

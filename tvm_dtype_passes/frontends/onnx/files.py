@@ -12,6 +12,7 @@ from ... import dtypes
 from ...errors import Error
 
 _LFS_POINTER = b"version https://git-lfs"
+_ZIP_ARCHIVE = b"PK\x03\x04"
 
 
 def load_model(path: Path) -> onnx.ModelProto:
@@ -24,6 +25,11 @@ def load_model(path: Path) -> onnx.ModelProto:
         raise Error("the file is empty")
     if content.startswith(_LFS_POINTER):
         raise Error("this is a Git LFS pointer and not the model; fetch it with `git lfs pull`")
+    if content.startswith(_ZIP_ARCHIVE):
+        raise Error(
+            "this is a zip archive, as PyTorch saves, and not ONNX: export the model to ONNX, or "
+            "in Python pass what torch.export.load returns"
+        )
     try:
         return onnx.ModelProto.FromString(content)
     except DecodeError as error:

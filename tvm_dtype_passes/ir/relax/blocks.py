@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import Any
 
-from tvm import relax
+from tvm import relax, tirx
 
 from ...graph.graph import Graph, Node, Value
 from ..version import IS_0_26
@@ -31,6 +31,12 @@ def has_shape(ty: Any) -> bool:
     return isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr)
 
 
+def _equates_a_symbol(wanted: Any, found: Any) -> bool:
+    """On seeing `min(n, 512)` matched with `n`, TVM substitutes it for `n` until it crashes."""
+    pairs = zip(wanted.shape.values, found.shape.values)
+    return any(isinstance(a, tirx.Var) and not a.same_as(b) for a, b in pairs)
+
+
 class Blocks:
     """The bindings of a function or a branch. TVM's builder only infers their types."""
 
@@ -49,12 +55,15 @@ class Blocks:
     def bind(self, expr: Expr, name: str = "lv", ty: Any = None, escapes: bool = False) -> Expr:
         """A variable for `expr`. If a type is given, it is checked at run time."""
         expr = self.normalize(expr)
+        has_shapes = has_shape(ty) and has_shape(expr.ty)
+        if has_shapes and _equates_a_symbol(ty, expr.ty):
+            expr = self.bind(expr, name, relax.TensorType(None, ty.dtype, ty.vdevice, ty.ndim))
         kind = relax.DataflowVar if self.in_dataflow and not escapes else relax.Var
         var = kind(re.sub(r"\W", "_", name), expr.ty if ty is None else ty)
         binding = relax.VarBinding(var, expr) if ty is None else relax.MatchCast(var, expr, ty)
         self._bindings.append((self.in_dataflow, binding))
         # The memory planner of 0.26 misses the uses of a match_cast's result, and overwrites it.
-        if IS_0_26 and has_shape(ty) and has_shape(expr.ty):
+        if IS_0_26 and has_shapes:
             return self.bind(relax.op.reshape(expr, ty.shape), name, escapes=escapes)
         return var
 

@@ -160,7 +160,8 @@ class _Reader:
         result = self._values(ty, name)
         if isinstance(result, tuple):
             raise Error(f"{name!r} matches an object against a tuple, which is not supported")
-        if result.dtype == OBJECT:
+        is_same_kind = (result.dtype, result.rank) == (tree.dtype, tree.rank)
+        if result.dtype == OBJECT or (is_same_kind and ty.shape is None):
             return tree
         return append(Node("identity", [tree], [result], pinned=tree.dtype == OBJECT))[0]
 

@@ -109,6 +109,7 @@ ROWS: dict[str, Row] = {
     "full": ("full", respell(lambda call: [call[1]], _shape(0))),
     "zeros": _filled_with(0),
     "ones": _filled_with(1),
+    "index_tensor": ("index", common.indexing),
     "nn.leakyrelu": ("leaky_relu", lambda call: call.attrs),
     "nn.pad": ("pad", _pad),
     "one_hot": ("one_hot", _one_hot),

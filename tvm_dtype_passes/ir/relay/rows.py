@@ -109,6 +109,7 @@ ROWS: dict[str, Row] = {
     "concatenate": ("concat", one_axis),
     "copy": ("identity", nothing),
     "dyn.broadcast_to": ("broadcast_to_shape", nothing),
+    "adv_index": ("index", common.indexing),
     "dyn.image.resize2d": ("resize", common.resize),
     "dyn.reshape": ("reshape_to", lambda call: {"copy_zeros": not call["allowzero"]}),
     "expand_dims": ("expand_dims", _expand_dims),
