@@ -92,8 +92,9 @@ class Steps:
         return op.pad(x, 2, widths=widths)
 
     def take(self, x):
-        indices = integers(self._rng, "int64", (self._rng.choice(SIZES),))
-        return op.take(x, indices, axis=self._rng.randrange(x.rank), mode="clip")
+        shape = [self._rng.choice(SIZES), 2][: self._rng.randint(x.rank == 1, 2)]
+        axis, mode = self._rng.randrange(x.rank), self._rng.choice(["clip", "wrap"])
+        return op.take(x, integers(self._rng, "int64", shape), axis=axis, mode=mode)
 
     def matmul(self, x):
         if x.rank > 1 and self._rng.random() < 0.4:

@@ -198,6 +198,21 @@ def test_moves():
     check(moves, (F16, (3, 20, 35)))
 
 
+@pytest.mark.parametrize("dtype", [F16, "int8", "bool"])
+def test_takes_at_fixed_indices(dtype):
+    def takes(x):
+        yield op.take(x, np.arange(40).reshape(20, 2) // 3 - 5, axis=2, mode="wrap")
+        yield op.take(op.transpose(x, axes=(2, 0, 1)), np.arange(-2, 25), axis=2, mode="clip")
+        yield op.take(x, -1, axis=1)
+
+    check(takes, (dtype, (3, 20, 35)))
+
+
+def test_a_transposition_of_any_size():
+    sizes = [{BATCH: 1, LENGTH: 70}, {BATCH: 37, LENGTH: 5}, {BATCH: 48, LENGTH: 61}]
+    check(lambda x: op.transpose(x * 2, axes=(1, 0)), (F16, (BATCH, LENGTH)), sizes=sizes)
+
+
 @pytest.mark.parametrize("dtype", [F16, F32, "int8", "uint8", "int32"])
 def test_arithmetic_and_logic(dtype):
     def compute(x, y, mask):

@@ -1,5 +1,8 @@
 """Small PyTorch programs. They are here, and not in the ordinary run, because they need torch."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from modules import nodes_in
@@ -108,6 +111,17 @@ def test_a_network_that_is_not_ready_is_refused(torch):
         dp.compile(torch.nn.Dropout())
     with pytest.raises(dp.Error, match=r"random.*eval"):
         dp.compile(torch.export.export(torch.nn.Dropout(), (torch.ones(3),)))
+
+
+def test_the_manuals_pytorch_code_runs(torch, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    network, x = module_of(torch, lambda torch, x: x.tanh()), torch.ones(2, 3).bfloat16()
+    namespace = {"torch": torch, "dp": dp, "network": network, "x": x}
+    for block in re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        exec(block, namespace)
+    assert namespace["model"].check({"x": x})
+    assert dp.compile("model.onnx", samples=[{"x": x}]).check({"x": x})
 
 
 def test_a_model_with_state_is_refused(torch):

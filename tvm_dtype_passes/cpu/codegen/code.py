@@ -118,9 +118,9 @@ class Code:
     def check_sizes(self) -> None:
         """Fail, and read nothing out of bounds, if a parameter is not as large as it should be."""
         for actual, dim in self._sizes:
-            self._require(tir.EQ(actual, self.size(dim)), f"a tensor's size is not {dim}")
+            self.require(tir.EQ(actual, self.size(dim)), f"a tensor's size is not {dim}")
 
-    def _require(self, condition: Expr, problem: str) -> None:
+    def require(self, condition: Expr, problem: str) -> None:
         text = getattr(tir, "StringImm", None) or tvm.ir.StringImm
         if IR == "relay":
             self._add(tir.AssertStmt(condition, text(problem), tir.Evaluate(0)))

@@ -8,7 +8,7 @@ from ... import dtypes
 from ...graph import dims
 from ...graph.dims import Dim
 from ..fusion import terms
-from ..fusion.terms import Apply, Axes, Index, Load, Scalar, Term
+from ..fusion.terms import Apply, Axes, Gather, Index, Load, Scalar, Term
 from ..fusion.tiles import Cpu
 from .code import Code, Expr, convert, integer, lanes_of, literal, load, splat, tir
 from .functions import FUNCTIONS
@@ -85,8 +85,14 @@ class Emitter:
         ]
         return functools.reduce(lambda a, b: a + b, parts, self.code.size(index.offset))
 
-    def read(self, array: Any, index: Index, point: Point) -> Expr:
+    def read(self, array: Any, index: Index, point: Point, offset: Expr = 0) -> Expr:
+        """`offset` may be a vector, with one for each lane."""
         start, step = self.position(index, point), index.step(point.axis)
+        if lanes_of(integer(offset)) > 1:
+            return tir.BufferLoad(
+                array, [tir.Ramp(start, self.code.size(step), point.lanes) + offset]
+            )
+        start += offset
         if step == 0:
             return splat(load(array, start), point.lanes)
         return load(array, start, point.lanes, self.code.size(step))
@@ -103,6 +109,8 @@ class Emitter:
                 value = splat(known[term](point), point.lanes)
             elif isinstance(term, Load):
                 value = self._load(term, point)
+            elif isinstance(term, Gather):
+                value = self._gather(term, point)
             elif isinstance(term, Scalar):
                 value = splat(self._scalar(term), point.lanes)
             else:
@@ -116,8 +124,16 @@ class Emitter:
             return literal(term.number, term.dtype)
         return convert(self.code.size(term.number), held_as(term.dtype))
 
-    def _load(self, term: Load, point: Point) -> Expr:
-        value = self.read(self.arrays[term.source], term.index, point)
+    def _gather(self, term: Gather, point: Point) -> Expr:
+        data, rows = term.operands
+        assert isinstance(data, Load)
+        varies = any(index.step(point.axis) != 0 for index in terms.indexes([rows]))
+        row = self.evaluate(rows, point if varies else Point(point.coordinates), {})
+        offset = convert(row, "int64") * self.code.size(term.step)
+        return self._load(data, point, offset)
+
+    def _load(self, term: Load, point: Point, offset: Expr = 0) -> Expr:
+        value = self.read(self.arrays[term.source], term.index, point, offset)
         if term.dtype == "bool":
             return tir.NE(value, literal(0, "int8", point.lanes))
         value = convert(value, held_as(term.dtype))

@@ -9,10 +9,11 @@ from ..fusion import terms
 from ..fusion.terms import Apply, Axes, Index, Piece, Reduce, Term, merge_axes
 from .code import Expr, lanes_of, literal, load, tir
 from .functions import FUNCTIONS
-from .points import Emitter, Known, Point
+from .points import Emitter, Known, Point, held_as
 
 _STARTS = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
 _WORTH_THREADS = 50_000  # terms evaluated; fewer take about as long as waking a thread does
+_FAR = 16  # elements between the lanes of a load, from where each is in a cache line of its own
 
 
 def write_rows(emitter: Emitter, piece: Piece) -> None:
@@ -32,6 +33,8 @@ def write_rows(emitter: Emitter, piece: Piece) -> None:
 
     work = dims.normal(terms.volume(outer) * terms.volume(row) * len(parts))
     parallel = emitter.code.size(work if outer else 0) > _WORTH_THREADS
+    if not reductions and (along := _axis_to_read_along(piece.term, outer)):
+        return _write_transposed(emitter, piece, outer, along, parallel)
     for point in _outer_points(emitter, outer, not along_row, parallel):
         known: dict[Term, Callable[[Point], Expr]] = {}
         for reduction in reductions:
@@ -44,6 +47,37 @@ def write_rows(emitter: Emitter, piece: Piece) -> None:
         ):
             value = emitter.evaluate(piece.term, inner, known)
             emitter.write(emitter.result, piece.target, inner, value)
+
+
+def _axis_to_read_along(term: Term, axes: Axes) -> Axes:
+    """The axis that the operand is dense along, if it is far from dense along the result's last."""
+    order = terms.memory_order(term, axes)[-1:]
+    if term.dtype == "bool" or order == axes[-1:]:
+        return ()
+    (across, _), (along, _) = pair = axes[-1], order[0]
+    steps = [
+        (i.step(along), terms.estimate(i.step(across))) for i in terms.indexes(terms.walk(term))
+    ]
+    is_far = any(near == 1 and far >= _FAR for near, far in steps)
+    return order if is_far and all(terms.estimate(size) >= 8 for _, size in pair) else ()
+
+
+def _write_transposed(
+    emitter: Emitter, piece: Piece, axes: Axes, along: Axes, parallel: Expr
+) -> None:
+    """Through a square on the stack, so that both sides take whole vectors."""
+    code, ((read_axis, _),), (write_axis, _) = emitter.code, along, axes[-1]
+    others = tuple(pair for pair in axes[:-1] if pair not in along)
+    for source in _outer_points(emitter, (*others, *along), True, parallel):
+        for target in emitter.points(Point(source.coordinates), axes[-1:]):
+            square = code.allocate(held_as(piece.term.dtype), source.lanes * target.lanes, "square")
+            with code.loop(0, target.lanes) as row:
+                point = source.at({write_axis: target.coordinates[write_axis] + row})
+                code.store(square, row * source.lanes, emitter.evaluate(piece.term, point, {}))
+            with code.loop(0, source.lanes) as column:
+                point = target.at({read_axis: source.coordinates[read_axis] + column})
+                value = load(square, column, target.lanes, source.lanes)
+                emitter.write(emitter.result, piece.target, point, value)
 
 
 def _bounds(parts: list[Term]) -> list[Index]:

@@ -33,12 +33,14 @@ def matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
         return lazy.rename(lazy.unanchored(lookup, value), [*stacked, *axes])
 
     a = operand(left, [row, -1], node.attrs["transpose_a"])
+    own_depth = sizes[-1]
     b = operand(right, [-1, column], node.attrs["transpose_b"])
     space, depth = (*batch, sizes[row], sizes[column]), ((-1, sizes[-1]),)
     # Packing pays only where it is done at compile time, or where several rows use it.
-    if node.output.dtype != "int32" and (space[-1] == 1 or (space[-2] == 1 and not _is_fixed(b))):
+    is_thin = space[-1] == 1 or (space[-2] == 1 and not _is_fixed(b))
+    if is_thin and node.output.dtype != "int32" and own_depth == sizes[-1]:
         return _sum_of_products(node, space, b, a, depth)
-    return _product(node, space, a, b, column, depth, cpu)
+    return _product(node, space, a, b, column, depth, (own_depth, sizes[-1]), cpu)
 
 
 def conv(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
@@ -50,7 +52,8 @@ def conv(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     groups = node.attrs["groups"]
     outputs = channels // groups
     taps = tuple((-2 - axis, size) for axis, size in enumerate(window))
-    depthwise = inputs == outputs == 1 and node.output.dtype != "int32"
+    agreeing = data.shape[orders[0][1]], inputs * groups
+    depthwise = inputs == outputs == 1 and node.output.dtype != "int32" and len(set(agreeing)) == 1
 
     channel = _add(along(1, groups, inputs), along(-1, inputs))
     run = groups if depthwise else inputs
@@ -64,7 +67,7 @@ def conv(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
         w = terms.stage(cast(w, "float32"), (*taps, (1, groups)))
         result = _sum_of_products(node, space, x, w, taps)
     else:
-        result = _product(node, space, x, w, 2, (*taps, (-1, inputs)), cpu)
+        result = _product(node, space, x, w, 2, (*taps, (-1, inputs)), agreeing, cpu)
     return _in_layout(result, (count, channels, *positions), orders[2])
 
 
@@ -169,7 +172,14 @@ def _sum_of_products(node: Node, space: Shape, a: Term, b: Term, depth: Axes) ->
 
 
 def _product(
-    node: Node, space: Shape, a: Term, b: Term, column: int, depth: Axes, cpu: Cpu
+    node: Node,
+    space: Shape,
+    a: Term,
+    b: Term,
+    column: int,
+    depth: Axes,
+    agreeing: tuple[Dim, Dim],
+    cpu: Cpu,
 ) -> Lazy:
     dtype = "int32" if node.output.dtype == "int32" else "float32"
     spanned = {axis for index in terms.indexes(terms.walk(b)) for axis, _ in index.steps}
@@ -181,7 +191,8 @@ def _product(
     packed = (terms.as_load(b) or b) if _is_fixed(b) else cast(b, dtype)
     panels = _panels(packed, batch, (column, space[column]), depth, tile[1])
     row_axes = tuple(axis for axis, _ in rows)
-    product = Product(dtype, row_axes, column, depth, tile, operands=(cast(a, dtype), panels))
+    operands = cast(a, dtype), panels
+    product = Product(dtype, row_axes, column, depth, tile, agreeing, operands=operands)
     return Lazy(space, cast(product, node.output.dtype), product)
 
 

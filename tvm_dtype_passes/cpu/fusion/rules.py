@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from ... import dtypes
 from ...graph import dims
+from ...graph.builder import constant
 from ...graph.dims import Shape
 from ...graph.graph import Node, Value
 from ...ops import shapes
 from ...ops.signatures import COMPARISONS, LOGIC, TESTS
 from . import lazy, products, terms
 from .lazy import Lazy, Lookup, MustStore
-from .terms import Apply, Reduce, Scalar, Term, cast, coordinate
+from .terms import Apply, Gather, Index, Load, Reduce, Scalar, Term, cast, coordinate
 from .tiles import Cpu
 
 FLOATS = ("float16", "float32")
@@ -27,6 +28,8 @@ _MOST_PARTS = 32  # of a concatenation, which has a loop nest for each
 
 def has_rule(node: Node) -> bool:
     values = [*node.inputs, *node.outputs]
+    if node.op == "take":
+        return _is_fixed_take(node)
     if node.op not in RULES or any(v.dtype not in DTYPES or 0 in v.shape for v in values):
         return False
     data, result, attrs = node.inputs[0], node.output, node.attrs
@@ -62,6 +65,14 @@ def has_rule(node: Node) -> bool:
         case "reshape" | "squeeze" | "expand_dims":
             return dims.size(data.shape) == dims.size(result.shape)
     return node.op not in _REDUCTIONS or (data.dtype in FLOATS and bool(attrs["axes"]))
+
+
+def _is_fixed_take(node: Node) -> bool:
+    """As in a resize."""
+    (x, indices), axis = node.inputs, node.attrs["axis"]
+    is_fixed = axis is not None and isinstance(x.shape[axis], int) and x.shape[axis] < 2**31
+    suits = x.dtype in DTYPES and 0 not in (*x.shape, *indices.shape)
+    return suits and is_fixed and indices.constant is not None
 
 
 def _broadcast(operands: list[Shape], result: Shape) -> bool:
@@ -151,6 +162,26 @@ def _slice(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     return Lazy(shape, terms.substitute(lazy.unanchored(lookup, node.inputs[0]), places))
 
 
+def _take(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
+    (value, indices), axis, shape = node.inputs, node.attrs["axis"], node.output.shape
+    x, size = lazy.unanchored(lookup, value), value.shape[axis]
+    if not isinstance(x, Load):
+        raise MustStore(value)
+    wanted = dtypes.convert(indices.constant, "int64")
+    is_clipped = node.attrs["mode"] == "clip"
+    rows = constant(wanted.clip(0, size - 1) if is_clipped else wanted % size, "int32")
+    # What each axis of the operand becomes.
+    new = [[a + (indices.rank - 1) * (a > axis)] for a in range(value.rank)]
+    new[axis] = list(range(axis, axis + indices.rank))
+    places = {
+        a: Index() if a == axis else coordinate(new[a][0], n) for a, n in enumerate(value.shape)
+    }
+    operands = terms.substitute(x, places), lazy.rename(lazy.row_major(rows).term, new[axis])
+    term = Gather(x.dtype, x.index.step(axis), operands=operands)
+    order = [a for old, _ in terms.memory_order(x, tuple(enumerate(value.shape))) for a in new[old]]
+    return Lazy(shape, lazy.assemble(shape, order, [(term, shape, (0,) * len(shape))]))
+
+
 def _broadcast_to(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     return Lazy(node.output.shape, lazy.broadcast(lookup, node.inputs[0], node.output.shape))
 
@@ -184,6 +215,7 @@ RULES: dict[str, Callable[[Node, Lookup, Cpu], Lazy]] = {
     **dict.fromkeys(_RESHAPES, _reshape),
     "transpose": _transpose,
     "slice": _slice,
+    "take": _take,
     "broadcast_to": _broadcast_to,
     "concat": _concat,
     "pad": _pad,

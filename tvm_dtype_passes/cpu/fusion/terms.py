@@ -120,6 +120,13 @@ class Apply(Term):
 
 
 @dataclass(frozen=True, eq=False)
+class Gather(Term):
+    """Its first operand, a load, as many times `step` further on as its second operand says."""
+
+    step: Dim
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce(Term):
     op: str  # "add", "maximum" or "minimum"
     axes: Axes
@@ -131,12 +138,15 @@ class Product(Term):
 
     The first does not depend on `column`, and the second not on `rows`. The second is the start
     of a panel, which holds depth by `tile[1]` elements; its `column` axis counts panels.
+
+    agreeing: the sizes of the two operands that must be equal, which only a run may show.
     """
 
     rows: tuple[int, ...]
     column: int
     depth: Axes
     tile: tuple[int, int]
+    agreeing: tuple[Dim, Dim]
 
 
 class Piece(NamedTuple):
