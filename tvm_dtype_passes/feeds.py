@@ -79,10 +79,7 @@ def _as_array(data: Any, value: Value) -> np.ndarray:
         if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
             from .ir.version import from_dlpack  # the core does not need TVM otherwise
 
-            # A view into a PyTorch tensor is not aligned as TVM requires, and a copy is.
-            return from_dlpack(
-                data.detach().contiguous().clone() if hasattr(data, "detach") else data
-            )
+            return from_dlpack(data)
         array = np.asarray(data)
         if isinstance(data, list | tuple) and value.dtype == "uint64" and array.dtype.kind == "f":
             exact = np.array(data, object)  # NumPy reads [1, 2**63] as floats

@@ -28,6 +28,10 @@ def causal_attention(torch, x):
     return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
 
 
+def heads_joined(torch, x):
+    return causal_attention(torch, x.transpose(1, 2)).transpose(1, 2).reshape(2, 4, 64).view(8, 64)
+
+
 NETWORKS = {
     "linear": lambda nn: [nn.Linear(8, 16), nn.GELU(), nn.LayerNorm(16), nn.Softmax(-1)],
     "conv": lambda nn: [nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)],
@@ -45,7 +49,13 @@ FUNCTIONS = {
     "several": lambda torch, x: (*x.max(1), *x.chunk(2), x.cumsum(-1).clamp(-1, 1)),
     "index": lambda torch, x: x[:, torch.tensor([2, 0])].sum((2, 3)).tril(),
     "pairs": lambda torch, x: x[torch.tensor([[1], [-2]]), torch.tensor([3, -1, 0])],
+    "alpha": lambda torch, x: (x.add(x.flip(0), alpha=3), torch.rsub(x, 2, alpha=3)),
+    "selu": lambda torch, x: torch.selu(x),
+    "counts": lambda torch, x: (x > 0).cumsum(-1).clamp(max=3),
+    "nearest": lambda torch, x: torch.nn.functional.interpolate(x, size=(11, 5)),
+    "near zero": lambda torch, x: [f(x.float() * 1e-9) * 1e9 for f in (torch.expm1, torch.log1p)],
     "causal": causal_attention,
+    "heads joined": heads_joined,
 }
 
 
@@ -63,7 +73,7 @@ def test_agrees_with_pytorch(torch, case, dtype):
     model = dp.compile(program, samples=[feeds])
     # A float16 model underflows as PyTorch's does. A bfloat16 one must be as good as float32.
     want = network(x) if dtype == "float16" else network.float()(x.float())
-    want = want if isinstance(want, tuple) else [want]
+    want = want if isinstance(want, tuple | list) else [want]
     for got, expected in zip(model.run(feeds).values(), want, strict=True):
         np.testing.assert_allclose(got, expected.detach().double(), rtol=5e-3, atol=5e-3)
 
@@ -75,6 +85,14 @@ def test_keeps_dtypes_names_and_narrow_weights(torch):
     assert [value.dtype for value in product.inputs] == ["bfloat16", "bfloat16"]
     report = dp.explain(program, input_ranges={"input": (-1, 1)})
     assert {("0.weight", "constant"), ("tanh", "tanh")} <= {(t.name, t.op) for t in report.tensors}
+
+
+def test_weights_need_not_be_aligned(torch):
+    network, x = torch.nn.Linear(8, 4, bias=False), torch.ones(2, 8).bfloat16()
+    network.weight.data = torch.randn(33).bfloat16()[1:].view(4, 8)  # as in a mapped file
+    model = dp.compile(torch.export.export(network, (x,)), input_ranges={"input": (-1, 1)})
+    want = network.float()(x.float()).detach()
+    np.testing.assert_allclose(model.run({"input": x})["output_0"], want, atol=5e-3)
 
 
 def test_dynamic_sizes_stay_symbolic(torch):
@@ -127,6 +145,14 @@ def test_the_manuals_pytorch_code_runs(torch, tmp_path, monkeypatch):
 def test_a_model_with_state_is_refused(torch):
     program = torch.export.export(torch.nn.BatchNorm1d(4).train(), (torch.randn(3, 4),))
     with pytest.raises(dp.Error, match=r"running_mean.*eval"):
+        dp.from_exported_program(program)
+
+
+def test_a_converter_that_passes_over_an_argument_is_caught(torch):
+    program = torch.export.export(
+        torch.nn.AvgPool2d(2, divisor_override=3), (torch.zeros(1, 1, 4, 4),)
+    )
+    with pytest.raises(dp.Error, match=r"gets 'avg_pool2d' .* wrong"):
         dp.from_exported_program(program)
 
 

@@ -33,7 +33,7 @@ def from_exported_program(program: Any) -> tvm.IRModule:
         raise Error("torch.export programs need Relax; with Relay, export the model to ONNX")
     if not _is_exported_program(program):
         raise _not_a_model(program, "an ExportedProgram")
-    from .torch_export import convert
+    from .torch import convert
 
     return convert(program)
 

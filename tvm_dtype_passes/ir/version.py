@@ -83,6 +83,8 @@ def from_dlpack(tensor: Any) -> np.ndarray:
     """Copy any library's tensor into an array of the same dtype."""
     if isinstance(tensor, tvm.nd.NDArray if IR == "relay" else tvm.runtime.Tensor):
         return to_numpy(tensor)
+    if hasattr(tensor, "detach"):  # PyTorch's views and mapped files are not aligned as TVM needs
+        tensor = tensor.detach().contiguous().clone()
     try:
         return np.from_dlpack(tensor)
     except (BufferError, RuntimeError):  # NumPy knows no bfloat16

@@ -1,28 +1,27 @@
-"""Imports a `torch.export` program through TVM's importer, which was written for float32.
+"""TVM's importer, which was written for float32, with PyTorch's dtypes, sizes and names.
 
 PyTorch computes a 16-bit op in float32 and rounds its result. So TVM's converters are handed
 float32 operands, and each result is cast to the dtype that PyTorch gave it. Afterwards the
 products get their 16-bit operands back.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import tvm
 import tvm_ffi
-from torch.export.graph_signature import OutputKind
 from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-from .. import ir
-from ..dtypes import HALVES, is_float
-from ..errors import Error, listing
-from ..graph.graph import Program, Value, name_values
-from ..graph.plan import Plan, Retyping
-from ..ir.version import from_dlpack, to_tensor
-from ..ops.signatures import signature
+from ... import ir
+from ...dtypes import HALVES, is_float
+from ...errors import Error
+from ...graph.graph import Program, Value, name_values
+from ...graph.plan import Plan, Retyping
+from ...ir.version import from_dlpack, to_tensor
+from ...ops.signatures import signature
+from ...passes.fix_dtypes import fix_dtypes
 
 # These only move elements, which TVM does in any dtype.
 _MOVES = (
@@ -32,28 +31,22 @@ _MOVES = (
 )
 
 
-def convert(exported: torch.export.ExportedProgram) -> tvm.IRModule:
-    exported = exported.run_decompositions()  # a copy, which we may change
-    outputs = exported.graph_signature.output_specs
-    if changed := [spec.target for spec in outputs if spec.kind is OutputKind.BUFFER_MUTATION]:
-        raise Error(f"the model changes its buffers {listing(changed)}; export it in eval() mode")
-    importer = _Importer(exported)
+def import_program(exported: torch.export.ExportedProgram) -> tvm.IRModule:
+    importer = Importer(exported)
     try:
         module = importer.from_exported_program(exported, False, True, False, None)
     except (AssertionError, NotImplementedError, ValueError) as error:
         raise Error(f"TVM cannot import the program: {error}") from error
     # TVM would size its buffers by these, and write past them when a feed is larger.
     module["main"] = module["main"].without_attr("tir_var_upper_bound")
-    return ir.write(_narrow_products(importer.labelled(ir.read(module))))
+    return ir.write(fix_dtypes(_narrow_products(importer.labelled(ir.read(module)))))
 
 
-class _Importer(ExportedProgramImporter):
+class Importer(ExportedProgramImporter):
     def __init__(self, exported: torch.export.ExportedProgram) -> None:
         super().__init__()
-        self.convert_map: dict[str, Callable[..., Any]] = {
-            name: functools.partial(self._convert, name.partition(".")[0], converter)
-            for name, converter in self.convert_map.items()
-        }
+        self._converters: dict[str, Callable[..., Any]] = self.convert_map
+        self.convert_map: dict[str, Any] = dict.fromkeys(self._converters, self._convert)
         weights = [*exported.named_parameters(), *exported.named_buffers()]
         self._weight_names = {tensor: name for name, tensor in weights}
         self._names: dict[str | int, str] = {}  # by a variable's name, or a weight's address
@@ -71,25 +64,31 @@ class _Importer(ExportedProgramImporter):
         return name_values(program)
 
     def _convert_pytorch_tensor_to_tvm(self, tensor: torch.Tensor) -> Any:
-        copy = to_tensor(from_dlpack(tensor.detach().cpu().to_dense().contiguous()))
+        copy = to_tensor(from_dlpack(tensor.cpu().to_dense()))
         self._names[copy.data_ptr()] = self._weight_names.get(tensor, "")
         return copy
 
-    def _convert(self, op: str, converter: Callable[..., Any], node: torch.fx.Node) -> Any:
-        if op == "native_dropout" and node.args[1] and node.args[2]:
-            raise Error(f"{node.name!r} is random: export the model in eval() mode")
-        operands = {operand: self.env[operand] for operand in node.all_input_nodes}
-        for operand, expr in operands.items():
-            if operand.op == "placeholder" and _dtype_of(declared := operand.meta.get("val")):
-                self._with_declared_sizes(expr, declared.shape)  # the inputs define the sizes
-        if op not in _MOVES:
+    def widened_call(self, node: torch.fx.Node) -> Any:
+        """What TVM's converter makes of the node, given float32 in the place of 16-bit floats."""
+        operands, keywords = {x: self.env[x] for x in node.all_input_nodes}, node.kwargs
+        if (op := node.target.__name__.partition(".")[0]) not in _MOVES:
             self._widen_operands(op, node)
         try:
-            result = self._as_declared(converter(node), node.meta.get("val"), node.name)
+            return self._converters[node.target.__name__](node)
+        finally:
+            self.env.update(operands)
+            node.kwargs = keywords
+
+    def _convert(self, node: torch.fx.Node) -> Any:
+        if node.target is torch.ops.aten.native_dropout.default and all(node.args[1:]):
+            raise Error(f"{node.name!r} is random: export the model in eval() mode")
+        for operand in node.all_input_nodes:
+            if operand.op == "placeholder" and _dtype_of(declared := operand.meta.get("val")):
+                self._with_declared_sizes(self.env[operand], declared.shape)  # these define them
+        try:
+            return self._as_declared(self.widened_call(node), node.meta.get("val"), node.name)
         except Exception as error:  # TVM's converters raise every kind
             raise Error(f"TVM cannot import {node.name!r} ({node.target}): {error}") from error
-        self.env.update(operands)
-        return result
 
     def _widen_operands(self, op: str, node: torch.fx.Node) -> None:
         result = _dtype_of(node.meta.get("val"))
