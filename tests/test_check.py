@@ -59,7 +59,7 @@ def test_rounding_that_the_source_amplifies_too_passes_only_at_a_few_elements():
         return dp.compile(parse(text, k=k), samples=[feeds]).check(feeds, **options)
 
     few, many = check(16), check(4000)
-    assert few.ok
+    assert (few.ok, few.amplified) == (True, ("y",))
     assert few.outputs["y"].error > many.outputs["y"].tolerance
     assert not check(16, rtol=many.outputs["y"].tolerance).ok
     assert (many.ok, many.first_divergence.cause) == (False, "rounding")

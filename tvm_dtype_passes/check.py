@@ -26,11 +26,13 @@ class Check(Displayed):
     outputs: by name, the largest `error`, its `tolerance`, the `rms_error`, and whether it is `ok`.
     first_divergence: on failure, the first tensor that goes wrong, why, and what mends it.
     unchecked: the ops that have no NumPy kernel, and ran through TVM in the reference too.
+    amplified: the outputs that pass only because the source's own bfloat16 is twice as far off.
     """
 
     outputs: dict[str, Comparison]
     first_divergence: Divergence | None
     unchecked: tuple[str, ...]
+    amplified: tuple[str, ...]
 
     @property
     def ok(self) -> bool:
@@ -57,6 +59,11 @@ class Check(Displayed):
         ]
         if self.first_divergence:
             blocks.append(str(self.first_divergence))
+        if self.amplified:
+            blocks.append(
+                f"The model amplifies rounding at a few elements of {listing(self.amplified)}, so "
+                "the tolerance there is half of the error that bfloat16 itself gives."
+            )
         if self.unchecked:
             blocks.append(
                 f"Run through TVM, not NumPy, and so not checked: {listing(self.unchecked)}."
@@ -85,7 +92,7 @@ def check(
         return compare(got, want, usual if rtol is None else rtol, atol)
 
     wanted = reference.run(inputs)
-    found = list(map(judge, compiled.main.outputs, outputs, wanted))
+    found = strict = list(map(judge, compiled.main.outputs, outputs, wanted))
     is_legalized = "bfloat16" in reference.unrounded
     has_outliers = any(output.is_right_on_average and not output.ok for output in found)
     if is_legalized and has_outliers and rtol is atol is None:
@@ -103,7 +110,9 @@ def check(
         divergence = first_divergence(reference, inputs, compiled, run, is_right, wrong)
     opaque = (node for node in reference.program.walk() if is_opaque(node))
     unchecked = {node.attrs.get("kernel", node.op): None for node in opaque}
-    return Check(dict(zip(reference.program.output_names, found)), divergence, tuple(unchecked))
+    names = reference.program.output_names
+    amplified = tuple(name for name, a, b in zip(names, strict, found) if b.ok and not a.ok)
+    return Check(dict(zip(names, found)), divergence, tuple(unchecked), amplified)
 
 
 def _in_bfloat16(reference: Interpreter, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
