@@ -65,6 +65,16 @@ def test_rounding_that_the_source_amplifies_too_passes_only_at_a_few_elements():
     assert (many.ok, many.first_divergence.cause) == (False, "rounding")
 
 
+def test_amplified_rounding_elsewhere_does_not_excuse_an_overflow():
+    text = """(bfloat16[n] x, bfloat16[n] w, bfloat16[n] b) => (y) {
+        s = Mul(x, x)  q = Div(s, w)  d = Sub(q, b)  y = Tanh(d)
+    }"""
+    feeds = {name: np.full(400_000, number) for name, number in {"x": 1, "w": 1, "b": 0}.items()}
+    compiled = dp.compile(parse(text), samples=[feeds])
+    feeds["x"][:2], feeds["w"][0], feeds["b"][1] = (256, 17), 49152, 288
+    assert compiled.check(feeds).first_divergence.cause == "overflow"
+
+
 def test_a_few_elements_that_underflow_are_not_excused():
     source = parse("(bfloat16[n] x) => (y) { y = Log(x) }")
     x = np.full(100_000, 0.5)

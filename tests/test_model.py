@@ -121,7 +121,7 @@ def test_the_bits_of_bfloat16_are_not_taken_for_numbers(dtype):
     source = parse("(bfloat16[3] x) => (y) { y = Neg(x) }")
     model = dp.compile(source, input_ranges={"x": (-3e4, 3e4)})
     with pytest.raises(dp.Error, match="may be its bits or its numbers"):
-        model.run({"x": np.array([0, 1.5, -3], "bfloat16").view(dtype)})
+        model.run({"x": np.array([-0.0, 1.5, -3], "bfloat16").view(dtype)})
     assert model.run({"x": np.int16([0, 16384, -3])})["y"].tolist() == [0, -16384, 3]
 
 

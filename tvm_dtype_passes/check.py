@@ -1,7 +1,7 @@
 """Holds a compiled model against NumPy's result for its source."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from . import dtypes
 from .comparison import Comparison, compare, rounding, tolerances
 from .display import Block, Displayed, Table
-from .divergence import Divergence, first_divergence
+from .divergence import Divergence, first_divergence, within_ranges
 from .errors import Error, listing
 from .graph.graph import Program, Value
 from .interpreter import Interpreter
@@ -74,13 +74,17 @@ class Check(Displayed):
 def check(
     reference: Interpreter,
     inputs: Sequence[np.ndarray],
+    narrowed: Collection[str],
     compiled: Program,
     outputs: Sequence[np.ndarray],
     run: Callable[[Program], list[np.ndarray]],
     rtol: float | None,
     atol: float | None,
 ) -> Check:
-    """`compiled` gave `outputs`, and `run` builds a variant of it and runs that likewise."""
+    """`compiled` gave `outputs`, and `run` builds a variant of it and runs that likewise.
+
+    narrowed: the names of the reference's tensors that went from bfloat16 to float16.
+    """
     for name, tolerance in ("rtol", rtol), ("atol", atol):
         is_number = isinstance(tolerance, int | float | np.number)
         if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
@@ -93,10 +97,15 @@ def check(
 
     wanted = reference.run(inputs)
     found = strict = list(map(judge, compiled.main.outputs, outputs, wanted))
-    is_legalized = "bfloat16" in reference.unrounded
+    is_legalized = bool(narrowed)
     has_outliers = any(output.is_right_on_average and not output.ok for output in found)
     if is_legalized and has_outliers and rtol is atol is None:
-        found = list(map(_with_outliers_excused, found, _in_bfloat16(reference, inputs), wanted))
+        stored = {v: "float16" for v in reference.program.values() if v.name in narrowed}
+        limited = within_ranges(reference, stored).run(inputs)
+        # Only rounding is excused, and no overflow or underflow.
+        if all(output.ok for output in map(judge, compiled.main.outputs, limited, wanted)):
+            own = _in_bfloat16(reference, inputs)
+            found = list(map(_with_outliers_excused, found, own, wanted))
     wrong = [position for position, output in enumerate(found) if not output.ok]
     # What spoils a whole output is not to be blamed on some outliers before it.
     is_gross = is_legalized and not any(found[position].is_right_on_average for position in wrong)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -65,10 +65,11 @@ def first_divergence(
     suspects = {value: lost[value] for value in (first, *operands) if value in lost}
     # Nearly every large tensor has a few elements that underflow, and they seldom matter.
     small = {v: counterparts[v].dtype for v, loss in suspects.items() if loss == "underflow"}
-    if small and is_right(
-        counterparts[first], *_with_and_without(small, first, interpreter, inputs)
-    ):
-        suspects = {value: loss for value, loss in suspects.items() if value not in small}
+    if small:
+        exact = dataclasses.replace(interpreter, program=reference.with_main(outputs=[first]))
+        (underflowed,), (want,) = within_ranges(exact, small).run(inputs), exact.run(inputs)
+        if is_right(counterparts[first], underflowed, want):
+            suspects = {value: loss for value, loss in suspects.items() if value not in small}
     culprit, cause = next(iter(suspects.items()), (first, "rounding"))
     dtype = counterparts.get(culprit, culprit).dtype
     return Divergence(first.name, op_of(first), cause, _remedy(culprit, cause, dtype, reference))
@@ -97,25 +98,19 @@ def _counterparts(
     return dict(pairs) | dict(zip(reference.main.outputs, compiled.main.outputs))
 
 
-def _with_and_without(
-    underflowing: dict[Value, str],
-    result: Value,
-    interpreter: Interpreter,
-    inputs: Sequence[np.ndarray],
-) -> list[np.ndarray]:
-    """`result` when some values underflow as in their dtypes and nothing rounds, and then exact."""
+def within_ranges(interpreter: Interpreter, stored: dict[Value, str]) -> Interpreter:
+    """One in which some values overflow and underflow as in these dtypes, and nothing rounds."""
 
-    def underflow(value: Value, array: np.ndarray) -> np.ndarray | None:
-        if not (dtype := underflowing.get(value)):
-            return None
-        narrow = dtypes.widen(dtypes.convert(array, dtype))
-        return np.where(np.abs(array) < dtypes.smallest_normal(dtype), narrow, array)
+    def limited(value: Value, array: Any) -> Any:
+        if value not in stored:
+            return array
+        narrow, array = dtypes.widen(dtypes.convert(array, stored[value])), dtypes.widen(array)
+        is_lost = (np.abs(array) < dtypes.smallest_normal(stored[value])) | np.isinf(narrow)
+        return np.where(is_lost, narrow, array)
 
-    program = interpreter.program.with_main(outputs=[result])
-    return [
-        dataclasses.replace(interpreter, program=program, observe=observe).run(inputs)[0]
-        for observe in (underflow, None)
-    ]
+    return dataclasses.replace(
+        interpreter, observe=limited, read_constant=lambda value: limited(value, value.constant)
+    )
 
 
 def _loss(want: np.ndarray, got: np.ndarray) -> str | None:

@@ -69,7 +69,7 @@ def _fit(array: np.ndarray, value: Value, rounded: bool) -> np.ndarray:
 def _may_be_bits(array: np.ndarray) -> bool:
     """NumPy has no bfloat16 of its own, so people pass its bits as 16-bit integers."""
     if array.dtype == "int16":  # so is audio, whose quiet samples would be the bits of 1e-40 or NaN
-        sizes = np.abs(array[array != 0].view("bfloat16"))
+        sizes = np.abs(array[array & 0x7FFF != 0].view("bfloat16"))
         return bool(sizes.size and (sizes > 1e-30).all())
     return array.dtype == "uint16"
 

@@ -77,7 +77,8 @@ class Model:
             return cpu.build(ir.write(program), self._library.target).run(self._converted(arrays))
 
         got = list(self._run(arrays).values())
-        return check(numpy, exact, ir.read(self.module), got, run_instead, rtol, atol)
+        narrowed = {tensor.name for tensor in self.report.tensors if tensor.after == "float16"}
+        return check(numpy, exact, narrowed, ir.read(self.module), got, run_instead, rtol, atol)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a library that stock TVM loads. This needs a C++ compiler."""

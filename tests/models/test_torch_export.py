@@ -52,6 +52,11 @@ FUNCTIONS = {
     "alpha": lambda torch, x: (x.add(x.flip(0), alpha=3), torch.rsub(x, 2, alpha=3)),
     "selu": lambda torch, x: torch.selu(x),
     "counts": lambda torch, x: (x > 0).cumsum(-1).clamp(max=3),
+    "integers": lambda torch, x: [
+        (x * 4).long() >= 2.5,
+        x.long().clamp(max=0).any(-1),
+        torch.add(x, (x > 0).to(torch.uint8) * 200, alpha=2),
+    ],
     "nearest": lambda torch, x: torch.nn.functional.interpolate(x, size=(11, 5)),
     "near zero": lambda torch, x: [f(x.float() * 1e-9) * 1e9 for f in (torch.expm1, torch.log1p)],
     "causal": causal_attention,
@@ -153,6 +158,12 @@ def test_a_converter_that_passes_over_an_argument_is_caught(torch):
         torch.nn.AvgPool2d(2, divisor_override=3), (torch.zeros(1, 1, 4, 4),)
     )
     with pytest.raises(dp.Error, match=r"gets 'avg_pool2d' .* wrong"):
+        dp.from_exported_program(program)
+
+
+def test_a_resize_that_pytorchs_own_kernels_disagree_on_is_refused(torch):
+    program = torch.export.export(torch.nn.Upsample(scale_factor=1.1), (torch.zeros(1, 1, 5, 5),))
+    with pytest.raises(dp.Error, match="ambiguous"):
         dp.from_exported_program(program)
 
 

@@ -10,7 +10,6 @@ from ...errors import Error
 
 aten = torch.ops.aten
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
-_SMALL = 0.02  # below it, three terms of a series beat a difference from 1
 
 
 def decomposed(exported: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
@@ -24,7 +23,12 @@ def decomposed(exported: torch.export.ExportedProgram) -> torch.export.ExportedP
 
 
 def _with_alpha(combine: Callable[[Any, Any], Tensor]) -> Callable[..., Any]:
-    return lambda a, b, alpha=1: NotImplemented if alpha == 1 else combine(a, b * alpha)
+    def rule(a: Tensor, b: Any, alpha: float = 1) -> Any:
+        if alpha == 1:
+            return NotImplemented
+        return combine(a, (b.to(torch.result_type(a, b)) if torch.is_tensor(b) else b) * alpha)
+
+    return rule
 
 
 def _in_float32(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -39,12 +43,17 @@ def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) 
     return torch.where(x > 0, x, alpha * _expm1(x.clamp(max=0) * input_scale)) * scale
 
 
+def _is_small(x: Tensor) -> Tensor:
+    """Where three terms of a series beat a difference from 1."""
+    return x.abs() < torch.finfo(x.dtype).eps ** (1 / 4)
+
+
 def _expm1(x: Tensor) -> Tensor:
-    return torch.where(x.abs() < _SMALL, x * (1 + x * (1 / 2 + x / 6)), x.exp() - 1)
+    return torch.where(_is_small(x), x * (1 + x * (1 / 2 + x / 6)), x.exp() - 1)
 
 
 def _log1p(x: Tensor) -> Tensor:
-    return torch.where(x.abs() < _SMALL, x * (1 + x * (x / 3 - 1 / 2)), (x + 1).log())
+    return torch.where(_is_small(x), x * (1 + x * (x / 3 - 1 / 2)), (x + 1).log())
 
 
 def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
@@ -52,12 +61,20 @@ def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     return NotImplemented if dtype == x.dtype else x.to(dtype).cumsum(dim, dtype=dtype)
 
 
+def _any(x: Tensor, *arguments: Any) -> Any:
+    return NotImplemented if x.dtype in (torch.bool, torch.uint8) else (x != 0).any(*arguments)
+
+
 def _nearest(x: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | None) -> Tensor:
     for axis, size in enumerate(x.shape[2:]):
         if factors and factors[axis] % 1 == 0:  # this keeps a symbolic size simple
             x = x.repeat_interleave(int(factors[axis]), axis + 2)
             continue
-        count = torch.sym_int(size * factors[axis]) if factors else (sizes or ())[axis]
+        if not isinstance(size, int):
+            raise Error("a nearest resize of a symbolic size needs a whole scale_factor")
+        count = int(size * factors[axis]) if factors else (sizes or ())[axis]
+        if factors and count in (size, 2 * size):  # some of PyTorch's kernels then ignore it
+            raise Error(f"a scale_factor of {factors[axis]} is ambiguous on {size}: give the size")
         places = torch.arange(count) * (1 / factors[axis] if factors else size / count)
         x = x.index_select(axis + 2, places.long().clamp(max=size - 1))
     return x
@@ -78,6 +95,7 @@ _RULES = {
     aten.elu.default: _in_float32(_elu),
     aten.expm1.default: _in_float32(_expm1),
     aten.log1p.default: _in_float32(_log1p),
+    **dict.fromkeys([aten.any.default, aten.any.dim, aten.any.dims], _any),
     aten.cumsum.default: _cumsum,
     aten.upsample_nearest2d.vec: _nearest,
 }

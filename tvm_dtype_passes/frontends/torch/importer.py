@@ -29,6 +29,7 @@ _MOVES = (
     *("getitem", "index_select", "permute", "repeat", "reshape", "select", "slice", "split"),
     *("split_with_sizes", "squeeze", "sym_size", "t", "transpose", "unsqueeze", "view"),
 )
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def import_program(exported: torch.export.ExportedProgram) -> tvm.IRModule:
@@ -92,6 +93,10 @@ class Importer(ExportedProgramImporter):
 
     def _widen_operands(self, op: str, node: torch.fx.Node) -> None:
         result = _dtype_of(node.meta.get("val"))
+        if op in _COMPARISONS and result:
+            sides = torch.fx.map_arg(node.args, lambda operand: operand.meta["val"])
+            is_real = any(isinstance(x, float) or is_float(_dtype_of(x)) for x in sides)
+            result = str(torch.result_type(*sides)).removeprefix("torch.") if is_real else result
         # Where integers meet floats, PyTorch converts them first.
         promotes = op in ("cat", "stack") or torch.Tag.pointwise in getattr(node.target, "tags", ())
         for position, operand in enumerate(node.all_input_nodes):

@@ -21,6 +21,7 @@ from .importer import Importer
 _TOLERANCE = 2.0**-7  # the call may round to bfloat16
 # Their results are unspecified, or they take a whole table or no tensor.
 _UNTRIED = ("empty", "embedding", "sym_", "_assert")
+_INDEXING = ("index", "gather", "scatter", "take", "loss", "hot")
 _ORDERS = ("sort", "argsort", "topk")
 
 
@@ -57,8 +58,12 @@ def _used_parts(node: torch.fx.Node) -> list[torch.fx.Node]:
 
 def _results(exported: torch.export.ExportedProgram, node: torch.fx.Node) -> list[tuple[Any, Any]]:
     """For each result that is used, the converter's and PyTorch's."""
-    generator = torch.Generator().manual_seed(0)
-    operands = {x: _random(x.meta["val"], generator) for x in node.all_input_nodes}
+    generator, operands = torch.Generator().manual_seed(0), {}
+    indexes = any(word in node.target.__name__ for word in _INDEXING)
+    for position, x in enumerate(node.all_input_nodes):
+        # A later operand may be a divisor, an exponent or a shift.
+        integers = (0, 2) if indexes else (1, 5) if position else (-4, 5)
+        operands[x] = _random(x.meta["val"], integers, generator)
     tensors = {x: operand for x, operand in operands.items() if torch.is_tensor(operand)}
     arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), operands.__getitem__)
     want = node.target(*arguments, **keywords)
@@ -79,15 +84,16 @@ def _results(exported: torch.export.ExportedProgram, node: torch.fx.Node) -> lis
     return [(a, b.double().numpy()) for a, b in pairs if b.is_floating_point() or not may_tie]
 
 
-def _random(declared: Any, generator: torch.Generator) -> Any:
-    """With the example's sizes. Floats are float32, and integers 0 or 1, which serve as indices."""
+def _random(declared: Any, integers: tuple[int, int], generator: torch.Generator) -> Any:
+    """With the example's sizes, and float32 in the place of a 16-bit float."""
     if not torch.is_tensor(declared):
         return declared.node.hint if hasattr(declared, "node") else declared
-    shape = [_random(size, generator) for size in declared.shape]
+    shape = [_random(size, integers, generator) for size in declared.shape]
     if declared.is_floating_point():
         dtype = torch.promote_types(declared.dtype, torch.float32)
         return torch.randn(shape, generator=generator, dtype=dtype)
-    return torch.randint(2, shape, generator=generator).to(declared.dtype)
+    low, high = integers if declared.dtype.is_signed else (0, 2)
+    return torch.randint(low, high, shape, generator=generator).to(declared.dtype)
 
 
 def _agrees(got: np.ndarray, want: np.ndarray) -> bool:
