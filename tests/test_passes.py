@@ -52,6 +52,16 @@ def test_leaves_its_input_and_changes_nothing_the_second_time(a_pass, module):
     assert a_pass(once).same_as(once)
 
 
+def test_changes_nothing_the_second_time_in_a_model_with_branches(a_pass):
+    text = """(bfloat16[4,8] "in:0") => (y) {
+        top = ReduceMax<keepdims = 0>("in:0")  c = Cast<to = 9>(top)
+        y = If(c) <then_branch = t () => (p) { a = Tanh("in:0")  p = Neg(a) },
+                   else_branch = e () => (q) { q = Neg("in:0") }>
+    }"""
+    once = a_pass(dp.from_onnx(parse(text)))
+    assert a_pass(once).same_as(once)
+
+
 def test_runs_at_any_opt_level(a_pass, module):
     with tvm.transform.PassContext(opt_level=0):
         result = tvm.transform.Sequential([a_pass])(module)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..garbage import uncollected
 from .builder import Builder, append, repeat
 from .casts import cast
 from .graph import Graph, Node, Program, Value, name_values, nest
@@ -42,6 +43,7 @@ class Plan:
     def dtype_of(self, value: Value) -> str:
         return self.stored.get(value, value.dtype)
 
+    @uncollected()
     def apply(self, program: Program) -> Program:
         """Return the new program, or the same object if there is nothing to do."""
         if self == Plan(keep_storage=self.keep_storage):

@@ -2,11 +2,12 @@
 
 import importlib
 
+from ..garbage import uncollected
 from .version import IR
 
 _adapter = importlib.import_module(f".{IR}", __name__)
-read = _adapter.read
-write = _adapter.write
+read = uncollected()(_adapter.read)
+write = uncollected()(_adapter.write)
 write_alone = _adapter.write_alone
 write_with_sizes = _adapter.write_with_sizes
 ROWS = _adapter.ROWS

@@ -16,7 +16,7 @@ from typing import Any
 
 from .. import dtypes
 from ..errors import Error, RangeWarning, listing, warn
-from ..graph.casts import explicit_cast, is_nan_guard, op_of
+from ..graph.casts import cast, explicit_cast, is_nan_guard, op_of
 from ..graph.graph import Node, Program, Value
 from ..graph.plan import Plan, Retyping
 from ..opaque import OpaqueRunner
@@ -120,8 +120,11 @@ def legalize(
     decisions = decide(program, ranges, seen, options.unproven, kept)
 
     plan = _plan(program, {value: decision.dtype for value, decision in decisions.items()}, kept)
+    in_branches = {value for node in main.nodes if node.regions for value in node.uses()}
     for value in kept_inputs & decisions.keys():
-        plan.inputs[value] = BF16, lambda parameter: parameter
+        # A branch may be written as a function, which should take no bfloat16.
+        start = "float32" if value in in_branches else BF16
+        plan.inputs[value] = BF16, functools.partial(cast, dtype=start)
     for position, value in kept_outputs.items():
         if value in decisions:
             plan.outputs[position] = functools.partial(_as_bfloat16, value)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from .. import dtypes
+from ..garbage import uncollected
 from ..graph.casts import uncast
 from ..graph.graph import Program, Value
 from ..ops.intervals import ZERO, Interval
@@ -26,6 +27,7 @@ class Decision(NamedTuple):
     range: Interval
 
 
+@uncollected()
 def decide(
     program: Program,
     input_ranges: Mapping[Value, Interval],

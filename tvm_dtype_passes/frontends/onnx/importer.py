@@ -16,6 +16,7 @@ from onnx import AttributeProto, helper
 
 from ... import dtypes
 from ...errors import Error
+from ...garbage import uncollected
 from ...graph.builder import Builder, constant, current
 from ...graph.casts import cast
 from ...graph.graph import Graph, Node, Program, Value, name_values
@@ -35,6 +36,7 @@ _MAX_ELEMENTS = 2**48  # far from where a size in bytes would wrap round
 _DECODERS = ("Cast", "DequantizeLinear")
 
 
+@uncollected()
 def import_model(model: onnx.ModelProto, path: Path | None, shapes: Shapes | None) -> Program:
     if not model.graph.output:
         raise Error("the model has no graph with outputs; it is truncated, or not an ONNX model")
