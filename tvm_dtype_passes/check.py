@@ -137,8 +137,10 @@ def _with_outliers_excused(
     found: Comparison, in_bfloat16: np.ndarray, want: np.ndarray
 ) -> Comparison:
     """A model may amplify rounding at a few elements. Its own bfloat16 shows by how much."""
+    if found.ok or not found.is_right_on_average:
+        return found
     own = compare(in_bfloat16, want, 0, None).error
-    if found.ok or not (found.is_right_on_average and math.isfinite(own)):
+    if not math.isfinite(own):
         return found
     tolerance = max(found.tolerance, own * _SHARE_OF_BFLOAT16)
     return found._replace(tolerance=tolerance, ok=found.error <= tolerance)

@@ -22,9 +22,7 @@ def read(words: Sequence[str], inputs: Sequence[str]) -> Iterator[Feeds]:
     for word in words:
         name = next((name for name in inputs if word.startswith(f"{name}=")), None)
         path = Path(word[len(name) + 1 :] if name else word).expanduser()
-        if path.is_dir() and (archives := sorted(path.glob("*.npz"))) and not _data_sets(path):
-            yield from map(read_npz, archives)
-        elif path.is_dir():
+        if path.is_dir():
             yield from _read_folder(path, inputs)
         elif not name and path.suffix.lower() != ".npy":
             yield read_npz(path)
@@ -59,14 +57,13 @@ def _input_of(path: Path, inputs: Sequence[str]) -> str:
     return path.stem if path.stem in inputs else inputs[0]
 
 
-def _data_sets(folder: Path) -> list[Path]:
-    firsts = [*folder.glob("test_data_set_*/input_0.pb")] or folder.glob("input_0.pb")
-    return sorted(path.parent for path in firsts)
-
-
 def _read_folder(folder: Path, inputs: Sequence[str]) -> Iterator[Feeds]:
-    """A test_data_set folder, or one that holds several."""
-    for data_set in _data_sets(folder) or [folder]:
+    """A test_data_set folder, one that holds several, or else one of .npz files."""
+    firsts = [*folder.glob("test_data_set_*/input_0.pb")] or [*folder.glob("input_0.pb")]
+    if not firsts and (archives := sorted(folder.glob("*.npz"))):
+        yield from map(read_npz, archives)
+        return
+    for data_set in sorted(path.parent for path in firsts) or [folder]:
         feeds = {}
         for position, name in enumerate(inputs):
             path = data_set / f"input_{position}.pb"

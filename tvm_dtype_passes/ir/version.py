@@ -80,12 +80,14 @@ def keep_class_across_tvm(error: type[Exception]) -> None:
 
 
 def from_dlpack(tensor: Any) -> np.ndarray:
-    """Copy any library's tensor into an array of the same dtype."""
+    """Any library's tensor as an array of the same dtype, which may share its memory."""
     if isinstance(tensor, tvm.nd.NDArray if IR == "relay" else tvm.runtime.Tensor):
         return to_numpy(tensor)
-    if hasattr(tensor, "detach"):  # PyTorch's views and mapped files are not aligned as TVM needs
-        tensor = tensor.detach().contiguous().clone()
+    is_pytorch = hasattr(tensor, "detach")
+    tensor = tensor.detach().contiguous() if is_pytorch else tensor
     try:
         return np.from_dlpack(tensor)
     except (BufferError, RuntimeError):  # NumPy knows no bfloat16
+        # PyTorch's views and mapped files are not aligned as TVM needs.
+        tensor = tensor.clone() if is_pytorch else tensor
         return to_numpy((tvm.nd if IR == "relay" else tvm.runtime).from_dlpack(tensor))
