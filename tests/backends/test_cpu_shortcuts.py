@@ -119,17 +119,3 @@ def test_a_few_rows_times_a_cache_that_grows(rows, columns):
         => (y, v) {{ v = Concat<axis=1>(past, new)  y = MatMul(p, v) }}"""
     feeds = {"p": noise(2, rows, 38), "past": noise(2, 37, columns), "new": noise(2, 1, columns)}
     assert_near(*compiled_and_exact(parse(text), feeds)[1:])
-
-
-@pytest.mark.parametrize("length", ["256", "n"])
-@pytest.mark.slow_on_relay
-def test_a_long_attention_goes_head_by_head(length):
-    text = f"""(float[b,3,{length},8] q, float[b,3,8,{length}] k, float[b,1,{length},4] v,
-                bool[b,1,1,{length}] seen) => (y) {{
-        s = MatMul(q, k)  m = Where(seen, s, low)  p = Softmax(m)  y = MatMul(p, v)
-    }}"""
-    feeds = {"q": noise(2, 3, 256, 8), "k": noise(2, 3, 8, 256), "v": noise(2, 1, 256, 4)}
-    feeds["seen"] = noise(2, 1, 1, 256) > 0
-    compiled, got, want = compiled_and_exact(parse(text, low=np.float32(-1e9)), feeds)
-    assert "scan" in kernels_in(compiled._library)
-    assert_near(got, want)

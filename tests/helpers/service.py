@@ -40,6 +40,12 @@ def a_child_runs(leave):
     assert os.waitpid(child, 0)[1] == 0
 
 
+def threads_that_help_each_other_leave_no_tile_out():
+    for rows in range(1, 400, 19):
+        x = noise(rows, 256)
+        np.testing.assert_allclose(model.run({"x": x})["y"], np.tanh(x @ W) @ W, atol=1e-4)
+
+
 def short_lived_threads_leave_nothing():
     before = len(os.listdir("/proc/self/task"))
     for _ in range(20):
@@ -97,6 +103,7 @@ def an_export_without_room_is_an_error():
 
 
 assert is_right(64)
+threads_that_help_each_other_leave_no_tile_out()
 short_lived_threads_leave_nothing()
 time.sleep(0.5)  # workers that are asleep are the ones that a child would wait for
 a_child_runs(sys.exit)

@@ -27,13 +27,12 @@ from ...tvm_ir.writing import tensor_of, writable
 from .codegen import compile_functions, kernel_function, scan_function, size_vectors
 from .codegen.checks import index_check, size_check
 from .codegen.code import BFLOAT16_BITS
-from .fusion.attention import with_attention_by_heads
 from .fusion.concatenation import with_short_concatenations
 from .fusion.expansion import expand, size_vector
-from .fusion.kernel import Kernel
+from .fusion.kernel import Launch
 from .fusion.planner import fuse
 from .fusion.rules import has_rule
-from .fusion.scans import Launch, Scan, with_scans
+from .fusion.scans import Scan, with_scans
 from .fusion.tiles import Cpu
 from .fusion.unguarding import with_needed_guards, without_guards
 from .fusion.unscaling import without_scales
@@ -56,7 +55,6 @@ def with_kernels(program: Program, target: Any, calls: Calls) -> Any:
     """The program as a module that tests its feeds and calls our kernels."""
     caller = _Caller(vector_unit(target), calls)
     program = with_scans(without_scales(program), caller.fuse_step, caller.scan)
-    program = with_attention_by_heads(program, caller.fuse_step, caller.scan)
     program = _in_simple_ops(program, tests_inputs=not KNOWS_RESULT_SIZES)
     fused = fuse(program, caller.cpu, caller.kernel, caller.checks, _keep)
     module = tvm_ir.write(name_values(fused))
@@ -89,7 +87,8 @@ class _Caller:
         self._bits: dict[Value, Value] = {}
         self._names: dict[Hashable, str] = {}
 
-    def kernel(self, kernel: Kernel, inputs: Sequence[Value], result: Value) -> None:
+    def kernel(self, launch: Launch) -> None:
+        kernel, inputs, result = launch
         if kernel not in self._names:
             self._names[kernel] = self._add(kernel.kind, kernel_function(kernel, self.cpu))
         self._call("kernel", self._names[kernel], inputs, kernel.symbols, result)
@@ -98,9 +97,7 @@ class _Caller:
         launches: list[Launch] = []
         checks: list[Sequence[Node]] = []
         program = _in_simple_ops(Program({"main": step}, []))
-        fused = fuse(
-            program, self.cpu, lambda *x: launches.append(Launch(*x)), checks.append, _keep
-        ).main
+        fused = fuse(program, self.cpu, launches.append, checks.append, _keep).main
         if checks or any(node.op != "reshape" for node in fused.nodes):
             return None
         same = dict(zip(fused.inputs, step.inputs))  # the arrays are flat, so a reshape is none

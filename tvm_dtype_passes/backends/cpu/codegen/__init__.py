@@ -1,8 +1,8 @@
 """Turns each kernel's terms into vector loops in TIR, and those into machine code.
 
 Start at `kernel_function` below. `product_loops.py` writes products, and `elementwise_loops.py`
-the rest. `quantized_loops.py` varies the products, and `checks.py` has the kernels that test sizes
-and indices.
+the rest. `quantized_loops.py` and `attention_loops.py` vary the products, and `checks.py` has the
+kernels that test sizes and indices.
 """
 
 import functools
@@ -17,8 +17,9 @@ from ....graph.program import Value
 from ....tvm_ir.version import KNOWS_RESULT_SIZES, tir
 from ..fusion.kernel import Kernel
 from ..fusion.scans import Scan
-from ..fusion.terms import Product, walk
+from ..fusion.terms import Blockwise, Product, walk
 from ..fusion.tiles import Cpu
+from .attention_loops import AttentionLoops
 from .code import Code, load
 from .elementwise_loops import write_rows
 from .points import Emitter
@@ -84,12 +85,14 @@ def _write_kernel(
     emitter = Emitter(code, cpu, dict(zip(kernel.buffer.sources(), sources)), result)
     for piece in kernel.buffer.pieces:
         if products := [term for term in walk(piece.term) if isinstance(term, Product)]:
-            _loops_for(*products)(emitter, piece, *products).write()
+            _loops_for(products[-1])(emitter, piece, products[-1]).write()
         else:
             write_rows(emitter, piece)
 
 
 def _loops_for(product: Product) -> type[ProductLoops]:
+    if isinstance(product.operands[0], Blockwise):
+        return AttentionLoops
     if product.coding:
         return CodedLoops
     return ProductLoops if product.operands[0].dtype == product.dtype else IntegerLoops

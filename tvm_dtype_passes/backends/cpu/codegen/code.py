@@ -25,6 +25,15 @@ def integer(number: int | Expr) -> Expr:
     return tir.IntImm("int64", number) if isinstance(number, int) else number
 
 
+def ceil_divide(a: Expr, b: Expr | int) -> Expr:
+    return tir.truncdiv(a + b - 1, b)
+
+
+def is_false(condition: Expr) -> bool:
+    """Whether it is known to be at compile time."""
+    return isinstance(condition, tir.IntImm) and not condition.value
+
+
 def type_of(expr: Expr) -> str:
     return str(expr.dtype if IR == "relay" else expr.ty.dtype).replace("uint1x", "boolx")
 
@@ -62,6 +71,10 @@ def literal(number: float, dtype: str, lanes: int = 1) -> Expr:
     if dtypes.is_float(dtype):
         return splat(tir.FloatImm("float32", float(np.float32(number))), lanes)
     return splat(tir.const(number, dtype), lanes)
+
+
+def _text(string: str) -> Expr:
+    return (getattr(tir, "StringImm", None) or tvm.ir.StringImm)(string)
 
 
 def _ramp(start: Expr, step: int | Expr, lanes: int) -> list[Expr]:
@@ -107,11 +120,10 @@ class Code:
         return flat
 
     def require(self, condition: Expr, problem: str) -> None:
-        text = getattr(tir, "StringImm", None) or tvm.ir.StringImm
         if IR == "relay":
-            self._add(tir.AssertStmt(condition, text(problem), tir.Evaluate(0)))
+            self._add(tir.AssertStmt(condition, _text(problem), tir.Evaluate(0)))
         else:
-            self._add(tir.AssertStmt(condition, text("ValueError"), [text(problem)]))
+            self._add(tir.AssertStmt(condition, _text("ValueError"), [_text(problem)]))
 
     def allocate(self, dtype: str, count: int | Expr, name: str) -> Any:
         """A small array of a fixed size lies on the stack, and any other in TVM's workspace."""
@@ -155,6 +167,16 @@ class Code:
         with self._block(lambda body: tir.For(counter, integer(0), count, loop_kind, body)):
             yield first + counter
 
+    def as_long_as(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+        return self._block(lambda body: tir.While(condition, body))
+
+    def with_llvm(self, text: str) -> contextlib.AbstractContextManager[None]:
+        """The block may call the functions that this LLVM IR defines."""
+        source = _text(text)
+        return self._block(
+            lambda body: tir.AttrStmt(integer(0), "pragma_import_llvm", source, body)
+        )
+
     def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
         return self._block(lambda body: tir.IfThenElse(condition, body, None))
 
@@ -175,15 +197,23 @@ class Code:
     @contextlib.contextmanager
     def share(self, tasks: Expr, worthwhile: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Run the block once in each thread, with the start and the end of its tasks."""
-        if isinstance(worthwhile, tir.IntImm) and not worthwhile.value:
+        if is_false(worthwhile):
             yield integer(0), tasks
             return
-        threads = convert(self.let(tir.call_packed("runtime.NumThreads"), "threads"), "int64")
-        with self.loop(0, threads, "PARALLEL") as thread:
+        threads = self.thread_count()
+        with self.each_thread(threads) as thread:
             start, stop = self.part(tasks, threads, thread)
-            self._in_thread = True
             with self.when(start < stop):
                 yield start, stop
+
+    def thread_count(self) -> Expr:
+        return convert(self.let(tir.call_packed("runtime.NumThreads"), "threads"), "int64")
+
+    @contextlib.contextmanager
+    def each_thread(self, threads: Expr) -> Iterator[Expr]:
+        with self.loop(0, threads, "PARALLEL") as thread:
+            self._in_thread = True
+            yield thread
             self._in_thread = False
 
     def function(self) -> Any:

@@ -2,19 +2,21 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from ....graph import dims
 from ....tvm_ir.version import tir
 from ..fusion import terms
 from ..fusion.terms import Apply, Axes, Index, Piece, Reduce, Term, merge_axes
-from .code import Expr, convert, lanes_of, literal, load
+from .code import Code, Expr, convert, integer, lanes_of, literal, load
 from .functions import FUNCTIONS
 from .points import Emitter, Known, Point, held_as
 
 _STARTS = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
 _WORTH_THREADS = 50_000  # terms evaluated; fewer take about as long as waking a thread does
 _MOST_IN_FLOAT32 = 4096  # terms that one lane adds up; more could be off by over 1e-4
+_BETWEEN_MOVES = 64  # terms of a longer sum
 _FAR = 16  # elements between the lanes of a load, from where each is in a cache line of its own
 
 
@@ -31,24 +33,32 @@ def write_rows(emitter: Emitter, piece: Piece) -> None:
     row = tuple(pair for pair in order if pair[0] in reduced and pair[1] != 1)
     along_row = bool(row) and (order[-1] == row[-1] or not outer)
     along_row &= all(index.step(row[-1][0]) == 0 for index in _bounds(parts)) if row else False
-    results = tuple((axis, size) for axis, _ in row if (size := dict(piece.axes).get(axis, 1)) != 1)
 
     work = dims.normal(terms.volume(outer) * terms.volume(row) * len(parts))
     parallel = emitter.code.size(work if outer else 0) > _WORTH_THREADS
     if not reductions and (along := _axis_to_read_along(piece.term, outer)):
         return _write_transposed(emitter, piece, outer, along, parallel)
     for point in _outer_points(emitter, outer, not along_row, parallel):
-        known: dict[Term, Callable[[Point], Expr]] = {}
-        for reduction in reductions:
-            (operand,) = reduction.operands
-            shared = sum(operand in term.operands for term in parts) > 1
-            keep = along_row and shared and isinstance(operand, Apply) and operand not in known
-            known |= _reduce(emitter, reduction, point, row, indexes, along_row, keep, known)
-        for inner in emitter.points(
-            point, merge_axes(results, [*indexes, Index.dense(row)]), along_row
-        ):
-            value = emitter.evaluate(piece.term, inner, known)
+        for inner, value in row_values(emitter, piece, point, row, along_row, {}):
             emitter.write(emitter.result, piece.target, inner, value)
+
+
+def row_values(
+    emitter: Emitter, piece: Piece, point: Point, row: Axes, along_row: bool, given: Known
+) -> Iterator[tuple[Point, Expr]]:
+    """Reduce one row, and then give each of its results."""
+    parts, known = terms.walk(piece.term, known=given), dict(given)
+    indexes = [*terms.indexes(parts), piece.target]
+    for reduction in (term for term in parts if isinstance(term, Reduce)):
+        (operand,) = reduction.operands
+        shared = sum(operand in term.operands for term in parts) > 1
+        keep = along_row and shared and isinstance(operand, Apply) and operand not in known
+        known |= _reduce(emitter, reduction, point, row, indexes, along_row, keep, known)
+    results = tuple((axis, size) for axis, _ in row if (size := dict(piece.axes).get(axis, 1)) != 1)
+    for inner in emitter.points(
+        point, merge_axes(results, [*indexes, Index.dense(row)]), along_row
+    ):
+        yield inner, emitter.evaluate(piece.term, inner, known)
 
 
 def _axis_to_read_along(term: Term, axes: Axes) -> Axes:
@@ -117,9 +127,9 @@ def _reduce(
     lanes = emitter.cpu.stride if along_row else point.lanes
     steps = dims.normal(terms.volume(row) // (lanes if along_row else 1))
     is_short = reduction.op != "add" or (isinstance(steps, int) and steps <= _MOST_IN_FLOAT32)
-    dtype = "float32" if is_short else "float64"
-    partial = code.allocate(dtype, lanes, "partial")
+    partial = code.allocate("float32", lanes, "partial")
     code.store(partial, 0, literal(_STARTS[reduction.op], "float32", lanes))
+    long_sum = None if is_short else _LongSum(code, partial, lanes)
     found = {}
     if keep:
         kept = code.allocate("float32", code.size(terms.volume(row) + 1), "row")
@@ -128,12 +138,35 @@ def _reduce(
         value = emitter.evaluate(operand, inner, known)
         if keep:
             emitter.write(kept, Index.dense(row), inner, value)
-        code.store(
-            partial, 0, combine(code.let(load(partial, 0, inner.lanes)), convert(value, dtype))
-        )
-    total = code.let(load(partial, 0, lanes))
+        code.store(partial, 0, combine(code.let(load(partial, 0, inner.lanes)), value))
+        if long_sum:
+            long_sum.count_a_term()
+    total = long_sum.total() if long_sum else code.let(load(partial, 0, lanes))
     while along_row and (half := lanes_of(total) // 2):
         halves = (tir.Shuffle([total], list(range(start, start + half))) for start in (0, half))
         total = code.let(combine(*map(code.let, halves)))
     total = code.let(convert(total, "float32"))
     return {**found, reduction: lambda _: total}
+
+
+class _LongSum:
+    """Moves a float32 sum into a float64 one every so often, before its roundings add up."""
+
+    def __init__(self, code: Code, partial: Any, lanes: int) -> None:
+        self.code, self.partial, self.lanes = code, partial, lanes
+        self.wide = code.allocate("float64", lanes, "wide")
+        self.count = code.allocate("int64", 1, "count")
+        code.store(self.wide, 0, literal(0, "float32", lanes))
+        code.store(self.count, 0, integer(0))
+
+    def count_a_term(self) -> None:
+        code = self.code
+        code.store(self.count, 0, load(self.count, 0) + 1)
+        with code.when(tir.EQ(load(self.count, 0), integer(_BETWEEN_MOVES))):
+            code.store(self.wide, 0, self.total())
+            code.store(self.partial, 0, literal(0, "float32", self.lanes))
+            code.store(self.count, 0, integer(0))
+
+    def total(self) -> Expr:
+        recent = convert(load(self.partial, 0, self.lanes), "float64")
+        return self.code.let(load(self.wide, 0, self.lanes) + recent)

@@ -11,18 +11,22 @@ from collections.abc import Callable, Sequence
 from ....tvm_ir.version import tir
 from .code import Code, Expr, lanes_of, literal, reinterpret, type_of
 
-_EXP = (1, 1, 0.49999994, 0.166665211, 0.041668389, 0.00836873613, 0.0013814558)  # |x| < ln(2) / 2
+_EXP = (  # (exp(x) - 1 - x) / x**2, for |x| < ln(2) / 2
+    *(0.49999994, 0.166665211, 0.041668389, 0.00836873613, 0.0013814558),
+)
 _TANH = (-0.333332837, 0.133314908, -0.0537434965, 0.0206505787, -0.00571703678)  # |x| < 0.625
 _ERF = (  # erf(x) / x - 1, in x * x, for |x| < 1
     *(0.128379166, -0.37612626, 0.112836003, -0.0268544443),
     *(0.00518953521, -0.000802084105, 7.8891193e-05),
 )
-_LOG_ERFC = (  # from 1 to 4
-    *(-0.000353708921, -1.12704003, -0.638225615, -0.103037432),
-    *(0.0218053516, -0.00293961563, 0.0001855749),
+_ROOT_OF_ERFC = (  # the fourth, in x - 1, up to where erf rounds to 1
+    *(0.629769504, -0.415486306, 0.00433389843, 0.0507679619, -0.00363961258),
+    *(-0.00559265446, 0.00138906925, 3.21766038e-06, -2.27824712e-05),
 )
+_ERF_IS_ONE = 3.95
 _LN2_HIGH = 0.693359375  # has so few bits that its multiples are exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_HEADROOM = 32  # bits by which a power of two is moved, so that it is a normal number
 
 
 def _like(x: Expr, number: float) -> Expr:
@@ -35,22 +39,24 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     )
 
 
-def _power_of_two(code: Code, exponent: Expr) -> Expr:
-    return code.let(reinterpret(exponent << _like(exponent, 23), "float32"))
+def _in_pairs(code: Code, x: Expr, square: Expr, coefficients: Sequence[float]) -> Expr:
+    """The same polynomial, with half as many steps that each wait for the one before."""
+    pairs = [coefficients[at : at + 2] for at in range(0, len(coefficients), 2)]
+    parts = [code.let(_polynomial(x, pair)) for pair in pairs]
+    return code.let(functools.reduce(lambda high, low: high * square + low, parts[::-1]))
 
 
-def _exp_in_range(code: Code, x: Expr) -> Expr:
-    """exp(x) = 2**n * exp(x - n * ln 2), for x from -104 to 89."""
-    shifted = code.let(x * _like(x, 1 / math.log(2)) + _like(x, _ROUNDER))
-    n = code.let(shifted - _like(x, _ROUNDER))
+def _scaled_exp(code: Code, x: Expr, shift: Expr, vanishes: Expr | None = None) -> Expr:
+    """exp(x) * 2**shift, which must be a normal number. It is 2**n * exp(x - n * ln 2)."""
+    rounder = code.let(shift + _like(x, _ROUNDER + 127))
+    shifted = code.let(x * _like(x, 1 / math.log(2)) + rounder)
+    n = code.let(shifted - rounder)
     high = code.let(n * _like(x, -_LN2_HIGH) + x)
     rest = code.let(n * _like(x, _LN2_HIGH - math.log(2)) + high)
-    # 2**n in two factors, since it may be subnormal or too large itself.
-    bits = reinterpret(shifted, "uint32")
-    both = code.let(bits + _like(bits, 2 * 127))
-    half = code.let(both >> _like(bits, 1))
-    scaled = code.let(code.let(_polynomial(rest, _EXP)) * _power_of_two(code, half))
-    return code.let(scaled * _power_of_two(code, both - half))
+    bits, square = reinterpret(shifted, "uint32"), code.let(rest * rest)
+    power = reinterpret(bits << _like(bits, 23), "float32")
+    power = code.let(power if vanishes is None else tir.Select(vanishes, _like(x, 0), power))
+    return code.let(code.let(_in_pairs(code, rest, square, _EXP) * square + rest) * power + power)
 
 
 def _at_most(code: Code, x: Expr, limit: float) -> Expr:
@@ -58,10 +64,22 @@ def _at_most(code: Code, x: Expr, limit: float) -> Expr:
 
 
 def _exp(code: Code, x: Expr) -> Expr:
+    is_negative = x < _like(x, 0)
+    shift, back = (
+        code.let(tir.Select(is_negative, _like(x, below), _like(x, above)))
+        for below, above in [(_HEADROOM, -_HEADROOM), (2.0**-_HEADROOM, 2.0**_HEADROOM)]
+    )
+    return _exp_with_headroom(code, _at_most(code, x, 89), shift, back)
+
+
+def _exp_of_nonpositive(code: Code, x: Expr) -> Expr:
+    return _exp_with_headroom(code, x, _like(x, _HEADROOM), _like(x, 2.0**-_HEADROOM))
+
+
+def _exp_with_headroom(code: Code, x: Expr, shift: Expr, back: Expr) -> Expr:
     # What underflows is not computed: that takes some CPUs a hundred cycles, and masks are common.
-    vanishes = code.let(x < _like(x, -104))
-    x = code.let(tir.Select(vanishes, _like(x, 0), _at_most(code, x, 89)))
-    return tir.Select(vanishes, _like(x, 0), _exp_in_range(code, x))
+    vanishes = x < _like(x, -104)
+    return tir.Select(vanishes, _like(x, 0), _scaled_exp(code, x, shift, vanishes) * back)
 
 
 def _odd(code: Code, x: Expr, limit: float, near: Expr, far: Callable[[Expr], Expr]) -> Expr:
@@ -74,7 +92,7 @@ def _odd(code: Code, x: Expr, limit: float, near: Expr, far: Callable[[Expr], Ex
 
 def _tanh(code: Code, x: Expr) -> Expr:
     def far(size: Expr) -> Expr:
-        power = _exp_in_range(code, code.let(_at_most(code, size, 10) * _like(x, 2)))
+        power = _scaled_exp(code, code.let(_at_most(code, size, 10) * _like(x, 2)), _like(x, 0))
         return _like(x, 1) - _like(x, 2) / (power + _like(x, 1))
 
     square = code.let(x * x)
@@ -83,14 +101,16 @@ def _tanh(code: Code, x: Expr) -> Expr:
 
 def _erf(code: Code, x: Expr) -> Expr:
     def far(size: Expr) -> Expr:
-        exponent = code.let(_polynomial(_at_most(code, size, 4), _LOG_ERFC))
-        return _like(x, 1) - _exp_in_range(code, exponent)
+        beyond = code.let(_at_most(code, size, _ERF_IS_ONE) - _like(x, 1))
+        fourth_root = code.let(_polynomial(beyond, _ROOT_OF_ERFC))
+        root = code.let(fourth_root * fourth_root)
+        return _like(x, 1) - root * root
 
     return _odd(code, x, 1, _polynomial(code.let(x * x), _ERF), far)
 
 
 def _sigmoid(code: Code, x: Expr) -> Expr:
-    small = code.let(_exp(code, code.let(_negative(code, tir.abs(x)))))
+    small = code.let(_exp_of_nonpositive(code, code.let(_negative(code, tir.abs(x)))))
     return tir.Select(x < _like(x, 0), small, _like(x, 1)) / (small + _like(x, 1))
 
 
@@ -162,6 +182,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "round_bfloat16": _round_bfloat16,
     "rsqrt": lambda code, x: _like(x, 1) / tir.sqrt(x),
     "exp": _exp,
+    "exp_of_nonpositive": _exp_of_nonpositive,
     "erf": _erf,
     "tanh": _tanh,
     "sigmoid": _sigmoid,

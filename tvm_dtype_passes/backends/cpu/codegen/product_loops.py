@@ -17,7 +17,8 @@ from ....tvm_ir.version import tir
 from ..fusion import terms
 from ..fusion.terms import Index, Load, Piece, Product, merge_axes, volume
 from ..fusion.tiles import FEW_ROWS
-from .code import Expr, convert, integer, literal, load, splat
+from .balancing import balanced
+from .code import Expr, ceil_divide, convert, integer, literal, load, splat
 from .points import Emitter, Point
 
 _SLAB_ELEMENTS = 56 * 1024  # leaves half of a small L2 cache to the panels and the sums
@@ -29,13 +30,27 @@ _STREAMS = 4  # a core reads memory a fifth faster at this many places than at o
 _LINE = 64  # bytes
 
 
-def _ceil_divide(a: Expr, b: Expr | int) -> Expr:
-    return tir.truncdiv(a + b - 1, b)
+def _in_powers_of_two(width: int) -> Iterator[tuple[int, int]]:
+    """Starts and lengths. LLVM moves a part of a vector of any other length lane by lane."""
+    start = 0
+    while start < width:
+        yield start, (lanes := 1 << (width - start).bit_length() - 1)
+        start += lanes
+
+
+class Room(NamedTuple):
+    """A thread's own memory."""
+
+    array: Any  # for a block
+    slabs: Expr  # into which its depth is cut
+    sums: Any
+    slots: Expr  # tiles that `sums` holds
 
 
 class Block(NamedTuple):
     array: Any
-    point: Point  # in the batch
+    item: Expr  # of the batch
+    point: Point  # of that item
     first: Expr  # row
     rows: Expr
     tiles: Expr  # down a panel
@@ -59,7 +74,7 @@ class ProductLoops:
         assert isinstance(panels, Load)
         self.panels, self.array = panels, emitter.arrays[panels.source]
         self.stride = self.code.size(panels.index.step(-1) or self.width)  # down a panel
-        self.rows = tuple(pair for pair in piece.axes if pair[0] in product.rows)
+        self.rows = product.rows_of(piece)
         self.columns = dict(piece.axes)[product.column]
         others = (*product.rows, product.column)
         self.batch = tuple(pair for pair in piece.axes if pair[0] not in others and pair[1] != 1)
@@ -68,35 +83,48 @@ class ProductLoops:
         self.pitch = self.code.size((volume(product.depth) + 15) // 32 * 32 + 16)
         fitting = _SLAB_ELEMENTS // max(terms.estimate(volume(product.depth)), 1)
         self.tallest = int(np.clip(fitting, *_BLOCK_ROWS)) // self.height  # a block, in tiles
+        self.row_count = self.code.size(volume(self.rows))
+        self.tile_count = ceil_divide(self.row_count, self.height)  # down a panel
+        self.panel_count = ceil_divide(self.code.size(self.columns), self.width)
+        work = dims.normal(volume(piece.axes) * volume(product.depth))
+        self.is_large = self.code.size(work) > _WORTH_THREADS
 
     def write(self) -> None:
         """A task is a tile. They are numbered by batch, then block, then panel, then row."""
-        code, height = self.code, self.height
-        rows = code.size(volume(self.rows))
-        tiles = _ceil_divide(rows, height)
-        panels = _ceil_divide(code.size(self.columns), self.width)
-        tasks = code.size(volume(self.batch)) * tiles * panels
-        work = dims.normal(volume(self.piece.axes) * volume(self.product.depth))
-        with code.share(tasks, code.size(work) > _WORTH_THREADS) as (start, stop):
-            most = tir.min(tiles, self.tallest) * height
-            array = code.allocate(self.product.operands[0].dtype, self.pitch * most, "block")
-            slabs = tir.max(_ceil_divide(most * self.depth, _SLAB_ELEMENTS), 1)
-            group = _GROUP_ELEMENTS // (height * self.width)
-            slots = tir.min((slabs - 1) * group + 1, group)  # a single slab leaves no sums waiting
-            sums = code.allocate(self.product.dtype, slots * (height * self.width), "sums")
-            blocks = _ceil_divide(tiles, self.tallest)
-            first, last = (code.let(tir.truncdiv(n, tiles * panels)) for n in (start, stop - 1))
-            with code.loop(first, last + 1) as item, code.loop(0, blocks) as number:
-                top, bottom = code.part(tiles, blocks, number)
-                before = (item * tiles + top) * panels
-                begin = code.let(tir.max(start - before, 0))
-                end = code.let(tir.min(stop - before, (bottom - top) * panels))
-                with code.when(begin < end):
-                    point = Point(self.emitter.unravel(item, self.batch))
-                    count = code.let(tir.min(bottom * height, rows) - top * height)
-                    block = Block(array, point, top * height, count, bottom - top)
-                    self._widen(block)
-                    self._tasks(block, begin, end, slabs, sums, slots)
+        code, tiles, panels = self.code, self.tile_count, self.panel_count
+        blocks = ceil_divide(tiles, self.tallest)
+        with balanced(code, code.size(volume(self.batch)) * tiles * panels, self.is_large) as runs:
+            room = self._room()
+            widened = code.allocate("int64", 1, "widened")  # the first task of the block in `room`
+            code.store(widened, 0, integer(-1))
+            for start, stop in runs:
+                first, last = (code.let(tir.truncdiv(n, tiles * panels)) for n in (start, stop - 1))
+                with code.loop(first, last + 1) as item, code.loop(0, blocks) as number:
+                    top, bottom = code.part(tiles, blocks, number)
+                    before = (item * tiles + top) * panels
+                    begin = code.let(tir.max(start - before, 0))
+                    end = code.let(tir.min(stop - before, (bottom - top) * panels))
+                    with code.when(begin < end):
+                        block = self._block(room.array, item, top, bottom)
+                        with code.when(tir.NE(load(widened, 0), before)):
+                            code.store(widened, 0, before)
+                            self._widen(block)
+                        self._tasks(block, begin, end, room)
+
+    def _room(self) -> Room:
+        code, size = self.code, self.height * self.width
+        most = tir.min(self.tile_count, self.tallest) * self.height
+        array = code.allocate(self.product.operands[0].dtype, self.pitch * most, "block")
+        slabs = tir.max(ceil_divide(most * self.depth, _SLAB_ELEMENTS), 1)
+        group = _GROUP_ELEMENTS // size
+        slots = tir.min((slabs - 1) * group + 1, group)  # a single slab leaves no sums waiting
+        return Room(array, slabs, code.allocate(self.product.dtype, slots * size, "sums"), slots)
+
+    def _block(self, array: Any, item: Expr, top: Expr, bottom: Expr) -> Block:
+        """From one tile down to another."""
+        first, point = top * self.height, Point(self.emitter.unravel(item, self.batch))
+        rows = self.code.let(tir.min(bottom * self.height, self.row_count) - first)
+        return Block(array, item, point, first, rows, bottom - top)
 
     def _widen(self, block: Block) -> None:
         emitter, operand = self.emitter, self.product.operands[0]
@@ -108,12 +136,10 @@ class ProductLoops:
                 position = row * self.pitch + emitter.position(within, point)
                 self.code.store(block.array, position, emitter.evaluate(operand, point, {}))
 
-    def _tasks(
-        self, block: Block, begin: Expr, end: Expr, slabs: Expr, sums: Any, slots: Expr
-    ) -> None:
-        code, height = self.code, self.height
+    def _tasks(self, block: Block, begin: Expr, end: Expr, room: Room) -> None:
+        code, height, (_, slabs, sums, slots) = self.code, self.height, room
         with (
-            code.loop(0, _ceil_divide(end - begin, slots)) as group,
+            code.loop(0, ceil_divide(end - begin, slots)) as group,
             code.loop(0, slabs) as slab,
             code.loop(0, tir.min(end - begin - group * slots, slots)) as slot,
         ):
@@ -217,14 +243,19 @@ class ProductLoops:
             place = tile.start + row * self.width + at.coordinates[column] - left
             value = load(tile.sums, place, at.lanes)
             result = emitter.evaluate(self.piece.term, at, {self.product: lambda _: value})
-            emitter.write(emitter.result, self.piece.target, at, result)
+            self._store(tile.number * self.height + row, at, result)
 
         with code.loop(0, count) as row:
             point = tile.block.point.at(emitter.unravel(first + row, rows))
             if self.columns // self.width != 0:
                 with code.when(panel < whole):
-                    store(point.vector(column, left, self.width), row)
+                    for start, lanes in _in_powers_of_two(self.width):
+                        store(point.vector(column, left + start, lanes), row)
             if dims.normal(self.columns % self.width) != 0:
                 with code.when(panel >= whole):
                     for at in emitter.remainder(point, column, self.columns, self.width):
                         store(at, row)
+
+    def _store(self, row: Expr, at: Point, value: Expr) -> None:
+        """row: in the block."""
+        self.emitter.write(self.emitter.result, self.piece.target, at, value)

@@ -8,7 +8,7 @@ from ..fusion.terms import Coding, Piece, Product
 from ..fusion.tiles import FEW_ROWS
 from .code import Expr, convert, instruction, integer, literal, load, reinterpret, splat
 from .points import Emitter
-from .product_loops import Block, ProductLoops, Tile
+from .product_loops import ProductLoops, Room, Tile
 
 # By lanes. Each multiplies neighbours two by two, and adds up the two products in twice the width.
 _MULTIPLY_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
@@ -65,14 +65,12 @@ class CodedLoops(ProductLoops):
         self.words, self.lanes = self.array, emitter.cpu.lanes
         self.vectors = range(0, self.width, self.lanes)
 
-    def _tasks(
-        self, block: Block, begin: Expr, end: Expr, slabs: Expr, sums: Any, slots: Expr
-    ) -> None:
+    def _room(self) -> Room:
         if self.height > FEW_ROWS:
             self.array = self.code.allocate("float32", self.depth * self.width, "panel")
             self.decoded = self.code.allocate("int64", 1, "decoded")  # which slab of which panel
             self.code.store(self.decoded, 0, integer(-1))
-        super()._tasks(block, begin, end, slabs, sums, slots)
+        return super()._room()
 
     def _multiply(self, tile: Tile, rows: list[Expr], first: Expr, last: Expr) -> None:
         code, size = self.code, self.coding.block

@@ -1,109 +1,106 @@
-"""Runs a long attention as one kernel, a head at a time, so that its scores stay in the cache."""
+"""Makes one kernel of an attention's three: the scores, their softmax, and the weighted sum.
+
+That kernel takes a few queries at a time, so their scores stay in the cache, and a long text needs
+no memory for the square of its length.
+"""
 
 import dataclasses
-import functools
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ....graph import dims
-from ....graph.builder import Builder, append
-from ....graph.indexing import permute, reshape
-from ....graph.plan import Plan
-from ....graph.program import Node, Program, Value
-from .scans import Call, Fuse, Scan
-
-_MANY_SCORES = 2**16  # of one head
-
-
-def with_attention_by_heads(program: Program, fuse: Fuse, call: Call) -> Program:
-    if not any(map(_is_long, program.walk())):
-        return program
-    program, plan = Plan().rebuild(program), Plan()  # our own copy, whose nodes we may change
-    consumers, returned = program.consumers(), program.returned()
-    order = {node: position for position, node in enumerate(program.walk())}
-    for softmax in filter(_is_long, program.walk()):
-        nodes = sorted(_around(softmax, consumers), key=order.__getitem__)
-        inner = {node.output for node in nodes[:-1]}
-        if nodes and returned.isdisjoint(inner):
-            used = (value for node in nodes for value in node.inputs)
-            operands = [v for v in dict.fromkeys(used) if v not in inner and not _is_a_number(v)]
-            if scan := _as_a_scan(nodes, operands, fuse):
-                nodes[-1].op, nodes[-1].inputs = "attention", operands
-                plan.replaced[nodes[-1]] = functools.partial(_by_heads, scan, call)
-    return plan.apply(program)
+from ....graph.dims import Dim
+from ....graph.program import Node, Value
+from . import terms
+from .kernel import Kernel, Launch
+from .rules import FLOATS
+from .terms import Axes, Blockwise, Index, Load, Piece, Product, Reduce, Term
 
 
-def _is_long(node: Node) -> bool:
-    if node.op != "softmax" or node.output.rank < 3 or node.attrs["axis"] != node.output.rank - 1:
-        return False
-    heads, *sizes = node.output.shape[-3:]
-    is_long = (
-        dims.size(sizes) >= _MANY_SCORES
-        if dims.is_static(sizes)
-        else not any(isinstance(n, int) for n in sizes)
-    )
-    return isinstance(heads, int) and heads > 1 and is_long
+def with_attention(steps: Sequence[Node | Launch], outputs: Sequence[Value]) -> list[Node | Launch]:
+    uses = Counter([*outputs, *(value for step in steps for value in set(step.uses()))])
+    launches = {step.result: step for step in steps if isinstance(step, Launch)}
+    merged: dict[Value, Launch | None] = {}
+
+    def feeders(launch: Launch) -> list[Launch]:
+        own = (value for value in launch.inputs if uses[value] == 1 and value not in merged)
+        return [launches[value] for value in own if value in launches]
+
+    for mixing in launches.values():
+        chains = ((scores, softmax) for softmax in feeders(mixing) for scores in feeders(softmax))
+        for scores, softmax in chains:
+            if whole := _merged(scores, softmax, mixing):
+                merged |= {scores.result: None, softmax.result: None, mixing.result: whole}
+                break
+    kept = (merged.get(x.result, x) if isinstance(x, Launch) else x for x in steps)
+    return [step for step in kept if step is not None]
 
 
-def _is_a_number(value: Value) -> bool:
-    return value.constant is not None and value.constant.size == 1
+def _merged(scores: Launch, softmax: Launch, mixing: Launch) -> Launch | None:
+    chain = scores, softmax, mixing
+    if any(len(launch.kernel.buffer.pieces) != 1 for launch in chain):
+        return None
+    first, middle, last = (launch.kernel.buffer.pieces[0] for launch in chain)
+    arrays = {source: array for launch in chain for source, array in launch.arrays.items()}
+    inner, outer = (_product_of_activations(piece, arrays) for piece in (first, last))
+    if not (inner and outer and _reduces_its_rows(middle)):
+        return None
 
+    def loads_of(launch: Launch, piece: Piece) -> list[Load]:
+        loads = (term for term in terms.walk(piece.term) if isinstance(term, Load))
+        return [load for load in loads if arrays[load.source] is launch.result]
 
-def _around(softmax: Node, consumers: Mapping[Value, list[Node]]) -> list[Node]:
-    """From the product that gives the scores to the one that takes them. None if others do too."""
-    shape = softmax.output.shape
-
-    def is_a_step(node: Node) -> bool:
-        is_pointwise = node.kind == "elementwise" or node.op == "where"
-        return node is softmax or (is_pointwise and [v.shape for v in node.outputs] == [shape])
-
-    before = [softmax]
-    for node in before:
-        producers = (v.producer for v in node.inputs if v.producer and v.shape == shape)
-        before += [found for found in producers if found not in before] if is_a_step(node) else []
-    nodes = [node for node in before if node.op == "matmul"][:1]
-    for node in nodes:
-        if node is nodes[0] or is_a_step(node):
-            nodes += [user for user in dict.fromkeys(consumers[node.output]) if user not in nodes]
-    last = [node for node in nodes[1:] if not is_a_step(node)]
-    is_whole = len(last) == 1 and last[0].op == "matmul" and last[0].output.shape[:-1] == shape[:-1]
-    return nodes if is_whole and last[0].inputs[1].rank > 1 and softmax in nodes else []
-
-
-def _has_heads(value: Value) -> bool:
-    return value.rank > 2 and value.shape[-3] != 1
-
-
-def _for_one_head(value: Value) -> Value:
-    shape = (*value.shape[:-3], 1, *value.shape[-2:]) if _has_heads(value) else value.shape
-    return Value(value.dtype, shape)
-
-
-def _as_a_scan(nodes: list[Node], operands: list[Value], fuse: Fuse) -> Scan | None:
-    result, new = nodes[-1].output, {value: _for_one_head(value) for value in operands}
-    heads, inputs = result.shape[-3], list(new.values())
-    if (
-        result.dtype != "float32"
-        or nodes[-1].op != "matmul"
-        or any(_has_heads(v) and v.shape[-3] != heads for v in operands)
+    # All three must go through the same pairs of a query and a key, in the same order.
+    raw, weights = loads_of(scores, middle), loads_of(softmax, last)
+    pairs = (*last.axes[:-1], *outer.depth)
+    orders = [(first.target, first.axes), (middle.target, middle.axes)]
+    orders += [(load.index, middle.axes) for load in raw] + [(x.index, pairs) for x in weights]
+    inner_rows, outer_rows = _ways_to_take_rows(inner, first), _ways_to_take_rows(outer, last)
+    common = [count for count in inner_rows if count in outer_rows]
+    if not (
+        common
+        and weights == [terms.as_load(outer.operands[0])]
+        and all(index == Index.dense(axes) for index, axes in orders)
+        and len({(terms.volume(axes), axes[-1][1]) for _, axes in orders}) == 1
     ):
         return None
-    with Builder() as builder:
-        for node in nodes:
-            new[node.output] = _for_one_head(node.output)
-            own = {"inputs": [new.get(v, v) for v in node.inputs], "outputs": [new[node.output]]}
-            append(dataclasses.replace(node, **own))  # type: ignore[arg-type]
-    if not (fused := fuse(builder.finish(inputs, [new[result]]))):
-        return None
-    sliced = {new[v]: at for at, v in enumerate(operands) if _has_heads(v)}
-    shared = {new[v]: at for at, v in enumerate(operands) if not _has_heads(v)}
-    return Scan(heads, {}, sliced, shared, *fused)
+
+    scoring = dataclasses.replace(inner, rows=inner_rows[common[-1]])
+    held = _blockwise(first, {inner: scoring})
+    operands = _blockwise(middle, dict.fromkeys(raw, held)), outer.operands[1]
+    product = dataclasses.replace(outer, rows=outer_rows[common[-1]], operands=operands)
+    piece = last._replace(term=terms.replace(last.term, {outer: product}))
+    buffer = dataclasses.replace(mixing.kernel.buffer, pieces=(piece,))
+    inputs = [arrays[source] for source in buffer.sources()]
+    return Launch(Kernel(buffer, inputs, mixing.result.shape), inputs, mixing.result)
 
 
-def _by_heads(scan: Scan, call: Call, node: Node, *operands: Value) -> Value:
-    def heads_first(x: Value) -> Value:
-        return permute(x, [x.rank - 3, *range(x.rank - 3), x.rank - 2, x.rank - 1])
+def _blockwise(piece: Piece, changes: Mapping[Any, Term]) -> Blockwise:
+    return Blockwise("float32", piece.axes, operands=(terms.replace(piece.term, changes),))
 
-    flat = call(scan, [heads_first(x) if _has_heads(x) else x for x in operands])
-    *batch, heads, rows, columns = node.output.shape
-    stacked = reshape(flat, (heads, *batch, rows, columns))
-    return permute(stacked, [*range(1, len(batch) + 1), 0, len(batch) + 1, len(batch) + 2])
+
+def _product_of_activations(piece: Piece, arrays: Mapping[object, Value]) -> Product | None:
+    """If it is a plain matrix product. Weights are better read once than for every few rows."""
+    match [term for term in terms.walk(piece.term) if isinstance(term, Product)]:
+        case [Product(dtype="float32", depth=[_], operands=(_, Load(source=panels))) as product]:
+            is_plain = piece.axes[-1][0] == product.column and piece.term.dtype in FLOATS
+            return product if is_plain and arrays[panels].constant is None else None
+    return None
+
+
+def _reduces_its_rows(piece: Piece) -> bool:
+    sums = [term for term in terms.walk(piece.term) if isinstance(term, Product | Reduce)]
+    along_rows = all(isinstance(term, Reduce) and term.axes == piece.axes[-1:] for term in sums)
+    return bool(sums) and along_rows and piece.axes[-1][1] != 1 and piece.term.dtype in FLOATS
+
+
+def _ways_to_take_rows(product: Product, piece: Piece) -> dict[Dim, tuple[int, ...]]:
+    """For each number of rows, their axes. Heads that share their keys may count as rows or not."""
+    ways: dict[Dim, tuple[int, ...]] = {}
+    taken: Axes = ()
+    for axis, size in piece.axes[-2::-1]:
+        if axis not in product.rows:
+            break
+        taken = ((axis, size), *taken)
+        ways[terms.volume(taken)] = tuple(dict(taken))
+    return ways

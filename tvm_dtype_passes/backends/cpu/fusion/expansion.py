@@ -120,6 +120,13 @@ def _power(node: Node, x: Value, exponent: Value) -> Value:
     return functools.reduce(op.multiply, [x] * int(exponent.constant.item()))
 
 
+def _softmax(node: Node, x: Value) -> Value:
+    """With one division for a row. Its sum is at least 1, so the reciprocal loses no range."""
+    row = {"axes": (node.attrs["axis"],), "keepdims": True}
+    powers = op.exp(x - op.max(x, **row))
+    return powers * (1 / op.sum(powers, **row))
+
+
 def _along_axis(node: Node, x: Value, vector: Value) -> Value:
     vector = along(vector, [node.attrs["axis"]], x.rank)
     return x + vector if node.op == "bias_add" else op.where(x > 0, x, x * vector)
@@ -136,6 +143,7 @@ _EXPANSIONS: dict[str, Definition] = {
     **{name: DEFINITIONS[name] for name in (*ops_with(Trait.NORM | Trait.SOFTMAX), "batch_norm")},
     **{name: DEFINITIONS[name] for name in ("gelu", "gelu_tanh", "silu", "square")},
     **dict.fromkeys(["instance_norm", "group_norm"], pictures.channel_norm),
+    "softmax": in_float32(_softmax),
     "conv_transpose": pictures.conv_transpose,
     "bias_add": _along_axis,
     "prelu": _along_axis,

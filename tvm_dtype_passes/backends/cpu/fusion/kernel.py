@@ -1,11 +1,14 @@
 """A kernel: the code that fills a buffer, apart from the arrays that it is called on."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ....graph import dims
 from ....graph.dims import Shape
 from ....graph.program import Value
-from .terms import Buffer, Product, Reduce, Scalar, Term
+from .terms import Blockwise, Buffer, Product, Reduce, Scalar, Term
+
+_KINDS = {Blockwise: "attention", Product: "product", Reduce: "reduce"}
 
 
 class Kernel:
@@ -35,10 +38,26 @@ class Kernel:
         whole = {dim for _, shape in self.arrays for dim in shape}
         self.symbols = tuple(sorted(dims.symbols_in(self.key) - whole, key=str))
         kinds = {type(term) for term in terms}
-        self.kind = "product" if Product in kinds else "reduce" if Reduce in kinds else "map"
+        self.kind = next((name for kind, name in _KINDS.items() if kind in kinds), "map")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Kernel) and self.key == other.key
 
     def __hash__(self) -> int:
         return hash(self.key)
+
+
+class Launch(NamedTuple):
+    """A call of a kernel."""
+
+    kernel: Kernel
+    inputs: Sequence[Value]
+    result: Value
+
+    @property
+    def arrays(self) -> dict[object, Value]:
+        """For each source of the kernel's loads."""
+        return dict(zip(self.kernel.buffer.sources(), self.inputs))
+
+    def uses(self) -> Sequence[Value]:
+        return self.inputs

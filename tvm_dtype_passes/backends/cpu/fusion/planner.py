@@ -5,7 +5,6 @@ stored when a rule says that it must be, when two kernels need it, or when TVM's
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
@@ -16,15 +15,16 @@ from ....graph.builder import Builder, append
 from ....graph.program import Graph, Node, Program, Value, defined_symbols
 from ....graph.shelf import put_back
 from . import lazy, terms
-from .kernel import Kernel
+from .attention import with_attention
+from .kernel import Kernel, Launch
 from .lazy import Lazy, MustStore
 from .products import stored_form
 from .rules import RULES, has_rule
 from .terms import Axes, Buffer, Index, Load, Scalar
 from .tiles import Cpu
 
-# Emits the nodes that call a kernel on some values and give its result to another.
-Call = Callable[[Kernel, Sequence[Value], Value], None]
+# Emits the nodes that call a kernel.
+Call = Callable[[Launch], None]
 # Emits the nodes that test some needs, or one tensor of indices.
 Check = Callable[[Sequence[Node]], None]
 # Makes a constant of an array, which is not used again.
@@ -36,33 +36,45 @@ _MOST_NODES = 96  # in one kernel
 def fuse(program: Program, cpu: Cpu, call: Call, check: Check, keep: Keep) -> Program:
     def plan(graph: Graph, known: set[dims.Symbol]) -> Graph:
         known = known | dims.symbols_in([value.shape for value in graph.inputs])
+        planner = _Planner(graph, cpu, keep)
+        for node in graph.nodes:
+            if known.issuperset(defined_symbols(node)) and has_rule(node):
+                planner.defer(node)
+                continue
+            planner.deliver(node.uses())
+            node.regions = [plan(region, known) for region in node.regions]
+            known.update(defined_symbols(node))
+            planner.steps.append(node)
+        planner.deliver(graph.outputs)
         with Builder() as builder:
-            planner = _Planner(graph, cpu, call, keep)
-            for are_needs, run in itertools.groupby(graph.nodes, lambda n: n.op == "require"):
-                if are_needs:
-                    check(list(run))
-                    continue
-                for node in run:
-                    if known.issuperset(defined_symbols(node)) and has_rule(node):
-                        planner.defer(node)
-                        continue
-                    planner.deliver(node.uses())
-                    node.regions = [plan(region, known) for region in node.regions]
-                    known.update(defined_symbols(node))
-                    if node.op == "require_indices":
-                        check([node])
-                    else:
-                        append(node)
-            planner.deliver(graph.outputs)
+            _emit(with_attention(planner.steps, graph.outputs), call, check)
         return dataclasses.replace(graph, nodes=builder.nodes)
 
     functions = {name: plan(graph, set()) for name, graph in program.functions.items()}
     return dataclasses.replace(program, functions=functions)
 
 
+def _emit(steps: Sequence[Node | Launch], call: Call, check: Check) -> None:
+    needs: list[Node] = []
+    for step in (*steps, None):
+        if isinstance(step, Node) and step.op == "require":
+            needs.append(step)
+            continue
+        if needs:
+            check(needs)
+            needs = []
+        if isinstance(step, Launch):
+            call(step)
+        elif step and step.op == "require_indices":
+            check([step])
+        elif step:
+            append(step)
+
+
 class _Planner:
-    def __init__(self, graph: Graph, cpu: Cpu, call: Call, keep: Keep) -> None:
-        self.cpu, self.call, self.keep = cpu, call, keep
+    def __init__(self, graph: Graph, cpu: Cpu, keep: Keep) -> None:
+        self.cpu, self.keep = cpu, keep
+        self.steps: list[Node | Launch] = []
         self.deferred: dict[Value, Node] = {}  # what TVM's own ops can't read yet
         self.stored: dict[Value, Lazy] = {}
         self.lazies: dict[Value, Lazy] = {}  # true until the next value is stored
@@ -91,7 +103,7 @@ class _Planner:
                 assert isinstance(load, Load)
                 source = self._array(load.source)
                 if source is not value and dims.is_static(value.shape):
-                    append(Node("reshape", [source], [value], {"shape": value.shape}))
+                    self.steps.append(Node("reshape", [source], [value], {"shape": value.shape}))
                 elif source is not value:
                     copy = terms.stage(load, tuple(enumerate(value.shape)))
                     self._emit(copy.source, value)
@@ -177,7 +189,7 @@ class _Planner:
         elif result is not None or key not in self.results:
             fresh = Value(buffer.dtype, buffer.shape, kernel.kind)
             self.results[key] = fresh if result is None else result
-            self.call(kernel, inputs, self.results[key])
+            self.steps.append(Launch(kernel, inputs, self.results[key]))
         self.arrays[buffer] = self.results[key]
 
 

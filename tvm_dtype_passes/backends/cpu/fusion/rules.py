@@ -126,7 +126,16 @@ def _elementwise(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     if node.op == "cast":
         return Lazy(space, cast(operands[0], node.output.dtype), anchor)
     name = f"{node.op}_dropping_nan" if node.drops_nan else node.op
+    if name == "exp" and _is_less_its_maximum(*operands):
+        name = "exp_of_nonpositive"
     return Lazy(space, Apply(node.output.dtype, name, operands=operands), anchor)
+
+
+def _is_less_its_maximum(term: Term) -> bool:
+    match term:
+        case Apply(op="subtract", operands=(x, Reduce(op="maximum", operands=(among,)))):
+            return x is among
+    return False
 
 
 def _stretches_along_its_reduction(value: Value, found: Lazy, shape: Shape) -> bool:

@@ -16,13 +16,7 @@ from ....graph.plan import Plan
 from ....graph.program import Graph, Node, Program, Value
 from ....reference.constants import Constants
 from .expansion import size_vector
-from .kernel import Kernel
-
-
-class Launch(NamedTuple):
-    kernel: Kernel
-    inputs: Sequence[Value]
-    result: Value
+from .kernel import Launch
 
 
 class Scan(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ....graph import dims
 from ....graph.dims import Dim, Shape
@@ -175,6 +175,16 @@ class Product(Term):
     tile: tuple[int, int]
     coding: Coding | None = None  # of the panels, if they are quantized
 
+    def rows_of(self, piece: Piece) -> Axes:
+        return tuple(pair for pair in piece.axes if pair[0] in self.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Blockwise(Term):
+    """Its operand, in a space of its own, of which a product needs a block of rows at a time."""
+
+    axes: Axes
+
 
 class Piece(NamedTuple):
     """Writes `term` to the position `target`, at each point of `axes`."""
@@ -220,15 +230,18 @@ def indexes(terms: Iterable[Term]) -> list[Index]:
     return [index for load in loads for index in (load.index, *(i for i, _ in load.bounds))]
 
 
-def reindex(root: Term, change: Callable[[Index], Index]) -> Term:
-    """A term without sums or bounds, with each of its indexes changed."""
-    new: dict[Term, Term] = {}
-    for term in walk(root):
-        if isinstance(term, Load):
-            new[term] = dataclasses.replace(term, index=change(term.index))
-        else:
+def replace(root: Term, changes: Mapping[Any, Term]) -> Term:
+    new = dict(changes)
+    for term in walk(root, known=changes):
+        if term not in new:
             new[term] = dataclasses.replace(term, operands=tuple(new[x] for x in term.operands))
     return new[root]
+
+
+def reindex(root: Term, change: Callable[[Index], Index]) -> Term:
+    """A term without sums or bounds, with each of its indexes changed."""
+    loads = (term for term in walk(root) if isinstance(term, Load))
+    return replace(root, {x: dataclasses.replace(x, index=change(x.index)) for x in loads})
 
 
 def substitute(root: Term, coordinates: Mapping[int, Index]) -> Term:

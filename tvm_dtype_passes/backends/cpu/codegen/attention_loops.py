@@ -1,0 +1,91 @@
+"""The loops of an attention: a product whose blocks come from another product and a softmax."""
+
+import math
+from collections.abc import Iterator
+
+from ....tvm_ir.version import tir
+from ..fusion import terms
+from ..fusion.terms import Blockwise, Index, Piece, Product, volume
+from .balancing import balanced
+from .code import Expr, ceil_divide, integer, load
+from .elementwise_loops import row_values
+from .points import Emitter, Known, Point
+from .product_loops import Block, ProductLoops, Tile
+
+_QUERIES = 48  # in a block
+
+
+class _CachedLoops(ProductLoops):
+    """A head's keys and values are in the cache after its first block, and need no fetching."""
+
+    def _steps(self, tile: Tile, height: int, panel: Expr, count: Expr) -> Iterator[list[Expr]]:
+        with self.code.loop(0, count) as step:
+            yield [step]
+
+
+class AttentionLoops(_CachedLoops):
+    def __init__(self, emitter: Emitter, piece: Piece, product: Product) -> None:
+        super().__init__(emitter, piece, product)
+        *_, self.scores, self.weights = (
+            term for term in terms.walk(product) if isinstance(term, Blockwise)
+        )
+        self.scoring = _ScoreLoops(emitter, self.scores, self.pitch)
+        both = math.lcm(self.height, self.scoring.height)  # only the last block may have odd rows
+        self.tallest = -(-_QUERIES // both) * both // self.height
+
+    def write(self) -> None:
+        """A task is a block."""
+        code, blocks = self.code, ceil_divide(self.tile_count, self.tallest)
+        with balanced(code, code.size(volume(self.batch)) * blocks, self.is_large) as runs:
+            room = self._room()
+            for start, stop in runs:
+                with code.loop(start, stop) as task:
+                    item = code.let(tir.truncdiv(task, blocks))
+                    top = code.let((task - item * blocks) * self.tallest)
+                    bottom = code.let(tir.min(top + self.tallest, self.tile_count))
+                    block = self._block(room.array, item, top, bottom)
+                    self._widen(block)
+                    self._tasks(block, integer(0), block.tiles * self.panel_count, room)
+
+    def _widen(self, block: Block) -> None:
+        emitter, code, axes = self.emitter, self.code, self.weights.axes
+        self.scoring.fill(block, self.tallest * self.height)
+        piece, key = Piece(axes, self.weights.operands[0], Index()), axes[-1][0]
+        with code.loop(0, block.rows) as row:
+            number = block.item * code.size(volume(self.rows)) + block.first + row
+            point, start = Point(emitter.unravel(number, axes[:-1])), code.let(row * self.pitch)
+            given: Known = {
+                self.scores: lambda at: load(block.array, start + at.coordinates[key], at.lanes)
+            }
+            for at, value in row_values(emitter, piece, point, axes[-1:], True, given):
+                code.store(block.array, start + at.coordinates[key], value)
+
+
+class _ScoreLoops(_CachedLoops):
+    """Puts the scores of some queries into a block of the product that takes them."""
+
+    def __init__(self, emitter: Emitter, scores: Blockwise, pitch: Expr) -> None:
+        piece = Piece(scores.axes, scores.operands[0], Index())
+        (product,) = (term for term in terms.walk(piece.term) if isinstance(term, Product))
+        super().__init__(emitter, piece, product)
+        self.target_pitch = pitch
+
+    def fill(self, target: Block, most: int) -> None:
+        code, self.target = self.code, target
+        block = target._replace(
+            array=code.allocate("float32", self.pitch * most, "queries"),
+            point=Point(self.emitter.unravel(target.item, self.batch)),
+            tiles=code.let(ceil_divide(target.rows, self.height)),
+        )
+        self._widen(block)
+        sums = code.allocate("float32", self.height * self.width, "sums")
+        with code.loop(0, self.panel_count) as panel, code.loop(0, block.tiles) as number:
+            tile = Tile(block, panel, number, sums, integer(0))
+            rows = code.let(tir.min(block.rows - number * self.height, self.height))
+            for offsets in self._heights(rows):
+                self._multiply(tile, offsets, integer(0), self.depth)
+            self._finish(tile, rows)
+
+    def _store(self, row: Expr, at: Point, value: Expr) -> None:
+        place = row * self.target_pitch + at.coordinates[self.product.column]
+        self.code.store(self.target.array, place, value)
