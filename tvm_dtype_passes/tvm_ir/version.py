@@ -38,6 +38,9 @@ def as_mapping(data: Any) -> Any:
     return dict(data.items()) if IR == "relay" and isinstance(data, tvm.ir.Map) else data
 
 
+Tensor = tvm.nd.NDArray if IR == "relay" else tvm.runtime.Tensor
+
+
 def to_tensor(array: np.ndarray) -> Any:
     """Copy an array into a TVM tensor of the same dtype."""
     empty = tvm.nd.empty if IR == "relay" else tvm.runtime.empty
@@ -49,24 +52,16 @@ def to_numpy(tensor: Any) -> np.ndarray:
     return tensor.numpy().view(str(tensor.dtype))
 
 
-_TYPESTRS = {name: np.dtype(name).str for name in ("float16", "float32", "int32", "int64")}
-
-
 class _Memory:
     """A tensor's bytes as NumPy's array interface, which keeps the tensor alive."""
 
-    def __init__(self, tensor: Any, typestr: str = "") -> None:
-        """With `typestr` it may be written to."""
-        # Relay's own tensor has a finalizer in Python, which would swallow a Ctrl-C.
-        self.owner = np.from_dlpack(tensor) if typestr and IR == "relay" else tensor
+    def __init__(self, tensor: Any) -> None:
+        self.owner = tensor
         self.__array_interface__ = {
             "version": 3,
             "shape": tuple(map(int, tensor.shape)),
-            "typestr": typestr or f"|V{np.dtype(str(tensor.dtype)).itemsize}",
-            "data": (
-                tensor.handle.contents.data if IR == "relay" else tensor.data_ptr(),
-                not typestr,
-            ),
+            "typestr": f"|V{np.dtype(str(tensor.dtype)).itemsize}",
+            "data": (tensor.handle.contents.data if IR == "relay" else tensor.data_ptr(), True),
         }
 
 
@@ -80,12 +75,6 @@ def view(tensor: Any) -> np.ndarray:
 def shared_tensor(array: np.ndarray) -> Any:
     """A tensor over the memory of an array, which is contiguous and aligned."""
     return (tvm.nd if IR == "relay" else tvm.runtime).from_dlpack(array)
-
-
-def shared_array(tensor: Any) -> np.ndarray | None:
-    """An array over the memory of a tensor, unless it is empty or of a dtype that NumPy lacks."""
-    typestr = _TYPESTRS.get(str(tensor.dtype))
-    return np.asarray(_Memory(tensor, typestr)) if typestr and 0 not in tensor.shape else None
 
 
 def relax_constant(tensor: Any, span: Any) -> Any:
@@ -116,7 +105,7 @@ keep_class_across_tvm(Carrier)
 
 def from_dlpack(tensor: Any) -> np.ndarray:
     """Any library's tensor as an array of the same dtype, which may share its memory."""
-    if isinstance(tensor, tvm.nd.NDArray if IR == "relay" else tvm.runtime.Tensor):
+    if isinstance(tensor, Tensor):
         return to_numpy(tensor)
     is_pytorch = hasattr(tensor, "detach")
     tensor = tensor.detach().contiguous() if is_pytorch else tensor

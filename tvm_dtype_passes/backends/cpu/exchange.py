@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from ...graph.program import Program, Value, reachable
-from ...tvm_ir.version import shared_array, shared_tensor, to_numpy, to_tensor
+from ...tvm_ir.version import Tensor, shared_tensor, to_numpy, to_tensor
 
 _ALIGNMENT = 64  # bytes, which TVM's kernels count on
 _WORTH_SHARING = 2**15  # bytes
-_SHAREABLE = frozenset(
-    map(np.dtype, ["float16", "float32", "float64", "int8", "uint8", "int32", "int64"])
-)
+_NAMES = frozenset(["float16", "float32", "float64", "int8", "uint8", "int32", "int64"])
+_SHAREABLE = frozenset(map(np.dtype, _NAMES))
+_LEAVES = (Tensor, int, float)
 
 
 class Exchange:
@@ -43,15 +43,11 @@ class Exchange:
                 own, tensor = self._buffers[position] = (own := _aligned(array)), shared_tensor(own)
             own[...] = array
             return tensor
-        flags = array.flags
-        if (
-            self._may_write
-            or not (flags.c_contiguous and flags.writeable)
-            or _address(array) % _ALIGNMENT
-        ):
+        flags, address = array.flags, _address(array)
+        if self._may_write or not (flags.c_contiguous and flags.writeable) or address % _ALIGNMENT:
             array, given = _aligned(array), array
-            array[...] = given
-        self._taken.add(_address(array))
+            array[...], address = given, _address(array)
+        self._taken.add(address)
         return shared_tensor(array)
 
     def arrays(self, result: Any) -> list[np.ndarray]:
@@ -61,17 +57,25 @@ class Exchange:
     def _array(self, tensor: Any, position: int) -> np.ndarray:
         if isinstance(tensor, int | float):  # a field of a Relax shape
             return np.array(tensor)
-        if (array := shared_array(tensor)) is None:
+        if str(tensor.dtype) not in _NAMES:
             return to_numpy(tensor)
-        is_new = self._is_new[position : position + 1] == [True]
-        if (
-            not is_new
-            or array.nbytes < _WORTH_SHARING
-            or (address := _address(array)) in self._taken
-        ):
+        array = np.from_dlpack(tensor)
+        if array.nbytes < _WORTH_SHARING or self._is_new[position : position + 1] != [True]:
             return array.copy()
-        self._taken.add(address)
-        return array
+        memory = _Writable(array)
+        if memory.address in self._taken:
+            return array.copy()
+        self._taken.add(memory.address)
+        return np.asarray(memory)
+
+
+class _Writable:
+    """NumPy takes what comes through DLPack to be read-only."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.owner, interface = array, array.__array_interface__
+        self.address = interface["data"][0]
+        self.__array_interface__ = interface | {"data": (self.address, False)}
 
 
 def _is_computed(value: Value) -> bool:
@@ -91,8 +95,8 @@ def _aligned(like: np.ndarray) -> np.ndarray:
 
 
 def _flattened(result: Any) -> Iterator[Any]:
-    if hasattr(result, "numpy") or isinstance(result, int | float):
+    if isinstance(result, _LEAVES):
         yield result
     else:
-        for field in result:
+        for field in result[:]:  # Relay would ask for the length at each step
             yield from _flattened(field)

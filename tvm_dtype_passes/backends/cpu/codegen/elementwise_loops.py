@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....graph import dims
+from ....graph.dims import Dim
 from ....tvm_ir.version import tir
 from ..fusion import terms
 from ..fusion.terms import Apply, Axes, Index, Piece, Reduce, Term, merge_axes
-from .code import Code, Expr, convert, integer, lanes_of, literal, load
+from .code import Code, Expr, ceil_divide, convert, integer, lanes_of, literal, load
 from .functions import FUNCTIONS
 from .points import Emitter, Known, Point, held_as
 
@@ -17,6 +18,7 @@ _STARTS = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
 _WORTH_THREADS = 50_000  # terms evaluated; fewer take about as long as waking a thread does
 _MOST_IN_FLOAT32 = 4096  # terms that one lane adds up; more could be off by over 1e-4
 _BETWEEN_MOVES = 64  # terms of a longer sum
+_ENOUGH_TASKS = 32  # to share evenly among threads
 _FAR = 16  # elements between the lanes of a load, from where each is in a cache line of its own
 
 
@@ -97,18 +99,34 @@ def _bounds(parts: list[Term]) -> list[Index]:
 
 
 def _outer_points(emitter: Emitter, axes: Axes, vectorize: bool, parallel: Expr) -> Iterator[Point]:
-    """Threads share all the axes but that of the vectors, or that one if there is no other."""
+    """Threads share the axes outside that of the vectors, and that one too if they are short."""
     code, lanes = emitter.code, emitter.cpu.stride
-    if vectorize and len(axes) == 1:
-        axis, size = axes[0]
-        if size // lanes != 0:
-            with code.share(code.size(size // lanes), parallel) as tasks, code.loop(*tasks) as task:
-                yield Point().vector(axis, task * lanes, lanes)
-        yield from emitter.remainder(Point(), axis, size, lanes)
-        return
     shared, own = (axes[:-1], axes[-1:]) if vectorize else (axes, ())
-    with code.share(code.size(terms.volume(shared)), parallel) as tasks, code.loop(*tasks) as task:
+    lines = terms.volume(shared)
+    if own and terms.estimate(lines, guess=1) < _ENOUGH_TASKS and own[0][1] // lanes != 0:
+        yield from _shared_vectors(emitter, shared, *own[0], parallel)
+        return
+    with code.share(code.size(lines), parallel) as tasks, code.loop(*tasks) as task:
         yield from emitter.points(Point(emitter.unravel(task, shared)), own)
+
+
+def _shared_vectors(
+    emitter: Emitter, lines: Axes, axis: int, size: Dim, parallel: Expr
+) -> Iterator[Point]:
+    """A task is a vector, and at the end of each line what whole vectors leave of it."""
+    code, lanes = emitter.code, emitter.cpu.stride
+    whole = code.size(size // lanes)
+    count = whole + 1
+    with (
+        code.share(code.size(terms.volume(lines)) * count, parallel) as (start, stop),
+        code.loop(tir.truncdiv(start, count), ceil_divide(stop, count)) as line,
+    ):
+        point, end = Point(emitter.unravel(line, lines)), code.let(stop - line * count)
+        with code.loop(code.let(tir.max(start - line * count, 0)), tir.min(end, whole)) as task:
+            yield point.vector(axis, task * lanes, lanes)
+        if dims.normal(size % lanes) != 0:
+            with code.when(end > whole):
+                yield from emitter.remainder(point, axis, size, lanes)
 
 
 def _reduce(
