@@ -65,12 +65,14 @@ class Shortcut:
     def arrays(self, feeds: Any) -> list[np.ndarray] | None:
         if type(feeds) is not dict or len(feeds) != len(self._names):
             return None
-        arrays: list[Any] = [feeds.get(name) for name in self._names]
-        if not all(
-            type(x) is np.ndarray and x.dtype is own for x, own in zip(arrays, self._dtypes)
-        ):
-            return None
-        if (shapes := [x.shape for x in arrays]) != self._last_shapes:
+        arrays, shapes = [], []
+        for name, dtype in zip(self._names, self._dtypes):
+            array = feeds.get(name)
+            if type(array) is not np.ndarray or array.dtype is not dtype:
+                return None
+            arrays.append(array)
+            shapes.append(array.shape)
+        if shapes != self._last_shapes:
             _check_shapes(self._inputs, arrays)
             self._last_shapes = shapes
         return arrays

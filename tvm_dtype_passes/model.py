@@ -52,6 +52,7 @@ class Model:
         shelve(final)
         self._weights = {v: to_tensor(v.array()) for v in final.main.inputs if v.load}
         self._taken = final.main.inputs
+        self._takes_feeds = [v.dtype for v in self._taken] == [v.dtype for v in self._inputs]
         self._library = cpu.build(
             overflows.with_probe(final) if self._is_watched else final, target
         )
@@ -118,8 +119,10 @@ class Model:
     def _less_weights(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
         return less_weights(feeds, self._conversions)
 
-    def _converted(self, arrays: Sequence[np.ndarray]) -> list[Any]:
+    def _converted(self, arrays: Sequence[np.ndarray]) -> Sequence[Any]:
         """All that the library takes, weights too."""
+        if self._takes_feeds:
+            return arrays
         fed = iter(arrays)
         return [
             self._weights[value] if value.load else _as(next(fed), value.dtype)

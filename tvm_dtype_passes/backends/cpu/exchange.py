@@ -1,6 +1,7 @@
 """Hands arrays to TVM and takes its results, with as few copies as are safe."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,11 @@ class Exchange:
 
     def tensors(self, inputs: Sequence[Any]) -> list[Any]:
         self._taken.clear()
-        return [
-            self._tensor(at, x) if isinstance(x, np.ndarray) else x for at, x in enumerate(inputs)
-        ]
+        return list(map(self._tensor, itertools.count(), inputs))
 
-    def _tensor(self, position: int, array: np.ndarray) -> Any:
+    def _tensor(self, position: int, array: Any) -> Any:
+        if not isinstance(array, np.ndarray):  # a weight
+            return array
         if array.dtype not in _SHAREABLE or not array.size:
             return to_tensor(array)
         if array.nbytes < _WORTH_SHARING:
@@ -52,10 +53,10 @@ class Exchange:
 
     def arrays(self, result: Any) -> list[np.ndarray]:
         """No two of them share memory, with each other, with an input, or with a later result."""
-        return [self._array(tensor, at) for at, tensor in enumerate(_flattened(result))]
+        return list(map(self._array, _flattened(result), itertools.count()))
 
     def _array(self, tensor: Any, position: int) -> np.ndarray:
-        if isinstance(tensor, int | float):  # a field of a Relax shape
+        if not isinstance(tensor, Tensor):  # a field of a Relax shape
             return np.array(tensor)
         if str(tensor.dtype) not in _NAMES:
             return to_numpy(tensor)
@@ -94,9 +95,8 @@ def _aligned(like: np.ndarray) -> np.ndarray:
     return np.ndarray(like.shape, like.dtype, room, -_address(room) % _ALIGNMENT)
 
 
-def _flattened(result: Any) -> Iterator[Any]:
+def _flattened(result: Any) -> list[Any]:
     if isinstance(result, _LEAVES):
-        yield result
-    else:
-        for field in result[:]:  # Relay would ask for the length at each step
-            yield from _flattened(field)
+        return [result]
+    # Without the slice, Relay would ask for the length at each step.
+    return [leaf for field in result[:] for leaf in _flattened(field)]

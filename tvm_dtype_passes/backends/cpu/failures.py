@@ -12,6 +12,11 @@ def last_line(error: Exception) -> str:
     return lines[-1].strip() if lines else type(error).__name__
 
 
+def as_error(what_failed: str, error: Exception) -> Error:
+    is_full = isinstance(error, MemoryError) or "bad_alloc" in str(error)
+    return Error(f"{what_failed}: {'there is not enough memory' if is_full else last_line(error)}")
+
+
 @contextmanager
 def tvm_errors(what_failed: str) -> Iterator[None]:
     try:
@@ -19,6 +24,4 @@ def tvm_errors(what_failed: str) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        is_full = isinstance(error, MemoryError) or "bad_alloc" in str(error)
-        cause = "there is not enough memory" if is_full else last_line(error)
-        raise Error(f"{what_failed}: {cause}") from error
+        raise as_error(what_failed, error) from error

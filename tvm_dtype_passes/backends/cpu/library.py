@@ -11,7 +11,7 @@ import numpy as np
 from ...errors import Error
 from . import exporting, memory, threads
 from .exchange import Exchange
-from .failures import tvm_errors
+from .failures import as_error, tvm_errors
 from .target import why_foreign
 
 # Takes TVM tensors, and returns one or nested sequences of them.
@@ -42,8 +42,13 @@ class Library:
 
     def run(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         """Call it on arrays or tensors of its parameters' dtypes. The results are new arrays."""
-        with self._lock, tvm_errors("the model failed to run"):
-            return threads.run_kernels(lambda: self._run(inputs))
+        try:  # a small model would feel the cost of `tvm_errors`
+            with self._lock:
+                return threads.run_kernels(lambda: self._run(inputs))
+        except Error:
+            raise
+        except Exception as error:
+            raise as_error("the model failed to run", error) from error
 
     def _run(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         if not self._loaded:

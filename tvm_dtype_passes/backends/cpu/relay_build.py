@@ -1,5 +1,6 @@
 """Build a Relay module: for the graph executor where it can run it, else for the VM."""
 
+import operator
 import os
 import threading
 from collections.abc import Iterator
@@ -114,9 +115,14 @@ def _needs_vm(program: Program) -> bool:
 def _vm_entry(executable: Any, memory: str) -> Entry:
     machine = VirtualMachine(executable, tvm.cpu(), memory)
     feed, invoke = machine.module["set_input"], machine.module["invoke"]
+    held: list[Any] = [None]
 
     def entry(*inputs: Any) -> Any:  # `machine.invoke` spends 20 µs on each input
-        feed("main", *inputs)
+        # The VM reads a tensor where it lies, and small feeds come in the same ones each time.
+        if len(inputs) != len(held) or not all(map(operator.is_, inputs, held)):
+            held[:] = [None]
+            feed("main", *inputs)
+            held[:] = inputs
         return invoke("main")
 
     return entry
