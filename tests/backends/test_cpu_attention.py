@@ -2,8 +2,22 @@
 
 import numpy as np
 import pytest
-from cpu_programs import BATCH, F16, F32, LENGTH, build, check, feeds, program, weight
+from cpu_programs import (
+    BATCH,
+    F16,
+    F32,
+    LENGTH,
+    assert_agrees,
+    build,
+    check,
+    feeds,
+    kernels_in,
+    program,
+    weight,
+)
 
+import tvm_dtype_passes as dp
+from tvm_dtype_passes.backends.cpu.fusion.expansion import expand
 from tvm_dtype_passes.graph import dims
 from tvm_dtype_passes.graph.builder import op
 from tvm_dtype_passes.graph.indexing import permute, reshape
@@ -77,3 +91,48 @@ def test_a_nan_or_an_empty_mask_stays_in_its_row():
     (got,), (want,) = build(source).run(arrays), Interpreter(source).run(arrays)
     assert np.flatnonzero(np.isnan(got).any(1)).tolist() == [7, 50]
     np.testing.assert_allclose(got, want, atol=1e-6)
+
+
+def repeated(x, heads):
+    *batch, groups, rows, columns = x.shape
+    copies = op.broadcast_to(
+        reshape(x, (*batch, groups, 1, rows, columns)), shape=(*batch, groups, heads, rows, columns)
+    )
+    return reshape(copies, (*batch, groups * heads, rows, columns))
+
+
+@pytest.mark.parametrize("queries", [1, pytest.param(LENGTH, marks=pytest.mark.slow_on_relay)])
+def test_heads_that_share_keys_and_values_read_one_copy(queries):
+    def layer(q, k, v):
+        return attend(q, permute(repeated(k, 3), [0, 1, 3, 2]) * 0.5, repeated(v, 3))
+
+    inputs = [(F32, x) for x in [(BATCH, 6, queries, 16), *[(BATCH, 2, KEYS, 16)] * 2]]
+    check(layer, *inputs, sizes=[{BATCH: 2, LENGTH: 21, KEYS: 37}])
+    assert all(node.op != "broadcast_to" for node in expand(program(layer, *inputs)).walk())
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        lambda k, row: repeated(k, 3) * row,
+        lambda k, row: reshape(op.broadcast_to(k, shape=(3, 2, 8, 8)), (6, 8, 8)),
+    ],
+    ids=["scaled by head", "tiled"],
+)
+@pytest.mark.slow_on_relay
+def test_copies_that_differ_or_alternate_are_not_grouped(keys):
+    inputs = [(F32, shape) for shape in [(6, 5, 8), (2, 8, 8), (6, 1, 1)]]
+    check(lambda q, k, row: op.matmul(q, keys(k, row)), *inputs)
+
+
+def test_a_mask_with_a_size_of_its_own_is_stretched_or_refused():
+    width = dims.symbol("width")
+    inputs = [(F32, x) for x in [(2, LENGTH, 8), (2, 8, KEYS), (2, KEYS, 8), (LENGTH, width)]]
+    source = program(attend, *inputs)
+    library = build(source)
+    assert "attention" in kernels_in(library)
+    for size in 19, 1:
+        assert_agrees(source, library.run, feeds(source, {LENGTH: 5, KEYS: 19, width: size}))
+    for keys, size in (19, 18), (19, 20), (1, 19):
+        with pytest.raises(dp.Error, match="do not fit"):
+            library.run(feeds(source, {LENGTH: 5, KEYS: keys, width: size}))

@@ -119,3 +119,25 @@ def test_a_few_rows_times_a_cache_that_grows(rows, columns):
         => (y, v) {{ v = Concat<axis=1>(past, new)  y = MatMul(p, v) }}"""
     feeds = {"p": noise(2, rows, 38), "past": noise(2, 37, columns), "new": noise(2, 1, columns)}
     assert_near(*compiled_and_exact(parse(text), feeds)[1:])
+
+
+def test_sizes_that_only_a_run_tells_to_be_stretched():
+    source = parse(
+        "(float[a,b] x, float[c,d] w, float[e] v) => (y) { s = Add(x, w) y = Mul(s, v) }"
+    )
+    compiled = dp.compile(source)
+    assert "map" in kernels_in(compiled._library)
+    for x, w, v in [((3, 21), (3, 21), 21), ((1, 21), (3, 1), 1), ((3, 1), (1, 1), 21)]:
+        feeds = {"x": noise(*x), "w": noise(*w) * 2, "v": noise(v)}
+        want = (feeds["x"] + feeds["w"]) * feeds["v"]
+        np.testing.assert_array_equal(compiled.run(feeds)["y"], want)
+
+
+@pytest.mark.slow_on_relay
+def test_a_loop_has_threads_for_a_large_batch_and_none_for_a_small_one():
+    text = "(float[steps,n,8] x) => (y) { y = GRU<hidden_size=32>(x, w, r) }"
+    source = parse(text, w=noise(1, 96, 8) / 3, r=noise(1, 96, 32) / 6)
+    compiled = dp.compile(source)
+    assert "scan" in kernels_in(compiled._library)
+    for feeds in ({"x": noise(4, batch, 8)} for batch in (1, 60, 700)):
+        assert_near(compiled.run(feeds).values(), dp.evaluate(source, feeds).values(), 1e-5)

@@ -61,6 +61,12 @@ def symbols_in(item: Any) -> set[Symbol]:
     return item.free_symbols if isinstance(item, sympy.Expr) else set()
 
 
+def maxima_in(dim: Dim) -> list[tuple[Dim, Dim]]:
+    """Each maximum within a dimension, paired with each of the sizes that it chooses from."""
+    found = dim.atoms(sympy.Max) if isinstance(dim, sympy.Expr) else ()
+    return [(maximum, normal(size)) for maximum in sorted(found, key=str) for size in maximum.args]
+
+
 def substitute(item: Any, sizes: Mapping[Symbol, Dim]) -> Any:
     """Replace the symbols of a dimension, or of nested tuples of them."""
     if isinstance(item, tuple):

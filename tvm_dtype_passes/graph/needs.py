@@ -51,6 +51,11 @@ def stretches(size: Dim, full: Dim, problem: str, *shown: Any) -> None:
         at_most(_nearer(size, full), 0, problem, *shown)
 
 
+def is_equality(excess: Dim, a: Dim, b: Dim) -> bool:
+    """Whether a need with this excess is that `a` equals `b`."""
+    return bool(excess == _distance(a, b))
+
+
 def test(excess: int, problem: str, shown: tuple[Any, ...]) -> None:
     if excess > 0:
         raise Error(problem.format(*shown))

@@ -1,7 +1,7 @@
 """Makes a program test its sizes and its indices before any op relies on them."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from .. import dtypes
@@ -126,3 +126,29 @@ def _hoisted(graph: Graph, outer: Collection[dims.Symbol]) -> Graph:
 
     ordered = sorted(enumerate(graph.nodes), key=position)
     return dataclasses.replace(graph, nodes=[node for _, node in ordered])
+
+
+def with_sizes_settled(program: Program, is_ours: Callable[[Node], bool]) -> Program:
+    """Write `n` for `max(m, n)` wherever a need says that they are equal.
+
+    A broadcast gives such a size, as when a mask meets scores, and kernels fuse only over sizes
+    that are plainly the same. This changes the nodes in place, and comes last: whoever infers a
+    shape afterwards gets the maximum again, and so does TVM for a node that is not ours.
+    """
+    for graph in program.functions.values():
+        inferred = {
+            dim for n in graph.walk() if not is_ours(n) for v in n.outputs for dim in v.shape
+        }
+        kept = {maximum for dim in inferred for maximum, _ in dims.maxima_in(dim)}
+        settled = {
+            maximum: size
+            for excess in (node.attrs["excess"] for node in graph.nodes if node.op == "require")
+            for maximum, size in dims.maxima_in(excess)
+            if maximum not in kept and needs.is_equality(excess, maximum, size)
+        }
+        for node in (node for node in graph.walk() if settled and node.op != "require"):
+            symbolic = {key: x for key, x in node.attrs.items() if dims.symbols_in(x)}
+            node.attrs = node.attrs | {k: dims.substitute(x, settled) for k, x in symbolic.items()}
+            for value in node.outputs:
+                value.shape = dims.substitute(value.shape, settled)
+    return program

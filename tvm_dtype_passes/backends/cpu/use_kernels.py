@@ -21,6 +21,7 @@ from ...lowering.requirements import (
     with_indices_required,
     with_inputs_required,
     with_sizes_required,
+    with_sizes_settled,
 )
 from ...tvm_ir.version import KNOWS_RESULT_SIZES
 from ...tvm_ir.writing import tensor_of, writable
@@ -71,7 +72,7 @@ def _in_simple_ops(program: Program, tests_inputs: bool = False) -> Program:
     program = with_indices_required(writable(program, _stays))  # definitions bring in more
     program = with_short_concatenations(program)
     program = with_empty_sums_filled(program, by_tvm=lambda node: not has_rule(node))
-    return requirements_first(program)
+    return with_sizes_settled(requirements_first(program), is_ours=has_rule)
 
 
 def _stays(node: Node) -> bool:

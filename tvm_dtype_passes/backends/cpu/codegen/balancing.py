@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....tvm_ir.version import tir
-from .code import Code, Expr, integer, is_false, load
+from .code import Code, Expr, integer, load
 
 _CUTS = 6
 _SHARES_TRIED = 4  # by one thread, with its own
@@ -30,7 +30,7 @@ Runs = Iterator[tuple[Expr, Expr]]  # starts and ends of tasks
 @contextlib.contextmanager
 def balanced(code: Code, tasks: Expr, worthwhile: Expr) -> Iterator[Runs]:
     """Run the block once in each thread. A `for` over what it yields has that thread's tasks."""
-    if is_false(worthwhile):
+    if not code.may_share(worthwhile):
         yield iter([(integer(0), tasks)])
         return
     threads = code.thread_count()

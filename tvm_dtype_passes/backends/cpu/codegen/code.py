@@ -93,6 +93,7 @@ class Code:
         self._blocks: list[list[Stmt | Callable[[Stmt], Stmt]]] = [[]]
         self._parameters: list[Any] = []
         self._in_thread = False
+        self.uses_threads = True
         self.symbols: dict[dims.Symbol, Expr] = {}
 
     def size(self, dim: Dim) -> Expr:
@@ -197,7 +198,7 @@ class Code:
     @contextlib.contextmanager
     def share(self, tasks: Expr, worthwhile: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Run the block once in each thread, with the start and the end of its tasks."""
-        if is_false(worthwhile):
+        if not self.may_share(worthwhile):
             yield integer(0), tasks
             return
         threads = self.thread_count()
@@ -205,6 +206,10 @@ class Code:
             start, stop = self.part(tasks, threads, thread)
             with self.when(start < stop):
                 yield start, stop
+
+    def may_share(self, worthwhile: Expr) -> bool:
+        """What only a run can tell is taken to be worthwhile."""
+        return self.uses_threads and not is_false(worthwhile)
 
     def thread_count(self) -> Expr:
         return convert(self.let(tir.call_packed("runtime.NumThreads"), "threads"), "int64")

@@ -1,14 +1,17 @@
 """One function that runs all the steps of a loop, with the loops of each of its kernels inline."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ....graph import dims
 from ....graph.program import Value
 from ..fusion.kernel import Kernel
 from ..fusion.scans import Scan
+from ..fusion.terms import estimate
 from .code import Code, Expr, load
+
+_WORTH_THREADS = 100_000  # of a kernel's work, whose operands are in the cache from the step before
 
 
 def write_scan(
@@ -40,10 +43,26 @@ def write_scan(
         for value in scan.sliced:
             copy(value, arrays[value], step * size(value), own[value], 0)
         for kernel, inputs, value in scan.launches:
-            write_kernel(kernel, [own[x] if x in own else arrays[x] for x in inputs], own[value])
+            for uses_threads in _ways_to_run(code, kernel):
+                code.uses_threads = uses_threads
+                write_kernel(
+                    kernel, [own[x] if x in own else arrays[x] for x in inputs], own[value]
+                )
         for value, after in zip(scan.state, scan.results):
             copy(value, own[after], 0, own[value], 0)
         for value, place in list(zip(scan.results, places))[len(scan.state) :]:
             copy(value, own[value], 0, result, place + step * size(value))
     for value, place in zip(scan.state, places):
         copy(value, own[value], 0, result, place)
+
+
+def _ways_to_run(code: Code, kernel: Kernel) -> Iterator[bool]:
+    """With threads or without. If the batch decides, there is code for both."""
+    is_large = estimate(kernel.work, guess=1) > _WORTH_THREADS
+    if is_large or isinstance(kernel.work, int):
+        yield is_large
+        return
+    with code.when(code.size(kernel.work) > _WORTH_THREADS):
+        yield True
+    with code.when(code.size(kernel.work) <= _WORTH_THREADS):
+        yield False

@@ -12,7 +12,7 @@ from ....graph.program import Node, Program, Role, Value
 from ....graph.signatures import Trait, ops_with
 from ....lowering.definitions import DEFINITIONS, Definition
 from ....reference.constants import Constants
-from . import pictures
+from . import pictures, shared_heads
 from .concatenation import joined
 from .quantized_weights import quantized_products
 from .rules import FLOATS, widens_a_constant
@@ -30,6 +30,8 @@ def expand(program: Program) -> Program:
             replaced[node] = lambda node, x: x
         elif node.op == "reshape":
             replaced.setdefault(node, pictures.undone_reshape)
+        elif shared_heads.repeats_heads(node):
+            replaced.setdefault(node, shared_heads.by_groups)
         elif _ends_a_round_trip(node):
             replaced.setdefault(node, _round_trip)
         elif is_expanded(node):

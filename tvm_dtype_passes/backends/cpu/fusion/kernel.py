@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....graph import dims
-from ....graph.dims import Shape
+from ....graph.dims import Dim, Shape
 from ....graph.program import Value
-from .terms import Blockwise, Buffer, Product, Reduce, Scalar, Term
+from .terms import Blockwise, Buffer, Product, Reduce, Scalar, Term, volume, walk
 
 _KINDS = {Blockwise: "attention", Product: "product", Reduce: "reduce"}
 
@@ -39,6 +39,16 @@ class Kernel:
         self.symbols = tuple(sorted(dims.symbols_in(self.key) - whole, key=str))
         kinds = {type(term) for term in terms}
         self.kind = next((name for kind, name in _KINDS.items() if kind in kinds), "map")
+
+    @property
+    def work(self) -> Dim:
+        """About how many multiplications it takes, or steps that take as long."""
+        total = 0
+        for piece in self.buffer.pieces:
+            parts = walk(piece.term)
+            sums = (volume(x.depth) for x in parts if isinstance(x, Product))
+            total += volume(piece.axes) * (len(parts) + sum(sums))
+        return dims.normal(total)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Kernel) and self.key == other.key

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from ....graph import dims
 from ....graph.dims import Shape
 from ....graph.program import Value
 from . import terms
@@ -75,7 +76,20 @@ def broadcast(lookup: Lookup, value: Value, shape: Shape) -> Term:
     added = len(shape) - value.rank
     repeats = (1,) * added + value.shape != shape
     term = (free if repeats else unanchored)(lookup, value)
-    return rename(term, range(added, len(shape)))
+    term = rename(term, range(added, len(shape)))
+    own = dict(enumerate(value.shape, added))
+    if all(size in (1, shape[axis]) for axis, size in own.items()):
+        return term
+    # Only a run tells whether such an axis is stretched, and so whether its step counts.
+    places = {
+        axis: Index.of({axis: 1 if size == shape[axis] else dims.minimum(size - 1, 1)})
+        for axis, size in own.items()
+    }
+    axes = tuple((axis, shape[axis]) for axis, size in own.items() if size != 1)
+    term = terms.substitute(term, places)
+    # Vectors load slowly at such a step, so what is read many times is copied first.
+    is_reused = terms.volume(axes) != dims.size(shape)
+    return terms.stage(term, axes) if is_reused and value.shape[-1] not in (1, shape[-1]) else term
 
 
 def assemble(

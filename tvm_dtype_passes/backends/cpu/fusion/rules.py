@@ -50,7 +50,7 @@ def has_rule(node: Node) -> bool:
             FLOATS if node.op in _ON_FLOATS else ("bool",) if node.op in _ON_TRUTHS else DTYPES
         )
         suits = kinds <= set(allowed) and not (node.op in _ON_NUMBERS and "bool" in kinds)
-        return suits and len(kinds) == 1 and _broadcast([v.shape for v in values], result.shape)
+        return suits and len(kinds) == 1
     match node.op:
         case "matmul" | "conv":
             floats = all(value.dtype in FLOATS for value in values)
@@ -221,18 +221,21 @@ def _concat(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     for value in node.inputs:
         parts.append((lazy.unanchored(lookup, value), value.shape, tuple(corner)))
         corner[node.attrs["axis"]] += value.shape[node.attrs["axis"]]
-    return _assembled(node.output.shape, parts)
+    grows = not isinstance(node.inputs[0].shape[node.attrs["axis"]], int)  # as a cache does
+    return _assembled(node.output.shape, parts, 0 if grows else -1)
 
 
 def _pad(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     x, fill = (lazy.unanchored(lookup, value) for value in node.inputs)
     shape, corner = node.output.shape, tuple(before for before, _ in node.attrs["widths"])
-    return _assembled(shape, [(fill, shape, (0,) * len(shape)), (x, node.inputs[0].shape, corner)])
+    return _assembled(
+        shape, [(fill, shape, (0,) * len(shape)), (x, node.inputs[0].shape, corner)], 1
+    )
 
 
-def _assembled(shape: Shape, parts: list[tuple[Term, Shape, Shape]]) -> Lazy:
-    """In the last part's order, if that has a say about every axis that matters."""
-    term, sizes, _ = parts[-1]
+def _assembled(shape: Shape, parts: list[tuple[Term, Shape, Shape]], leading: int) -> Lazy:
+    """In the order of the `leading` part, if that has a say about every axis that matters."""
+    term, sizes, _ = parts[leading]
     axes = tuple(enumerate(sizes))
     if all(size != 1 or full == 1 for size, full in zip(sizes, shape)):
         axes = terms.memory_order(term, axes)
