@@ -31,7 +31,8 @@ class AttentionLoops(_CachedLoops):
         )
         self.scoring = _ScoreLoops(emitter, self.scores, self.pitch)
         both = math.lcm(self.height, self.scoring.height)  # only the last block may have odd rows
-        self.tallest = -(-_QUERIES // both) * both // self.height
+        self.queries = -(-_QUERIES // both) * both
+        self.tallest = self.queries // self.height
 
     def write(self) -> None:
         """A task is a block."""
@@ -41,15 +42,14 @@ class AttentionLoops(_CachedLoops):
             for start, stop in runs:
                 with code.loop(start, stop) as task:
                     item = code.let(tir.truncdiv(task, blocks))
-                    top = code.let((task - item * blocks) * self.tallest)
-                    bottom = code.let(tir.min(top + self.tallest, self.tile_count))
-                    block = self._block(room.array, item, top, bottom)
+                    first = code.let((task - item * blocks) * self.queries)
+                    block = self._block(room.array, item, first, first + self.queries)
                     self._widen(block)
                     self._tasks(block, integer(0), block.tiles * self.panel_count, room)
 
     def _widen(self, block: Block) -> None:
         emitter, code, axes = self.emitter, self.code, self.weights.axes
-        self.scoring.fill(block, self.tallest * self.height)
+        self.scoring.fill(block, self.queries)
         piece, key = Piece(axes, self.weights.operands[0], Index()), axes[-1][0]
         with code.loop(0, block.rows) as row:
             number = block.item * code.size(volume(self.rows)) + block.first + row
@@ -72,10 +72,8 @@ class _ScoreLoops(_CachedLoops):
 
     def fill(self, target: Block, most: int) -> None:
         code, self.target = self.code, target
-        block = target._replace(
-            array=code.allocate("float32", self.pitch * most, "queries"),
-            point=Point(self.emitter.unravel(target.item, self.batch)),
-            tiles=code.let(ceil_divide(target.rows, self.height)),
+        block = self._block(
+            self._room_for_rows(most), target.item, target.first, target.first + most
         )
         self._widen(block)
         sums = code.allocate("float32", self.height * self.width, "sums")

@@ -1,8 +1,8 @@
 """The loops of a product.
 
-A thread widens a block of the first operand's rows into memory of its own; for a convolution
-that gathers the windows. It then runs each panel of the second operand past the block, a tile
-of sums at a time, and applies the rest of the kernel to each tile while that is still in cache.
+A thread widens a block of the first operand's rows into memory of its own, unless they are
+plain float32; for a convolution that gathers the windows. It then runs each panel of the second
+operand past the block, a tile of sums at a time, and applies the rest of the kernel to each tile.
 A block that is too deep for the cache is gone through in slabs, a group of tiles at a time.
 """
 
@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....graph import dims
+from ....graph.dims import Dim
 from ....tvm_ir.version import tir
 from ..fusion import terms
-from ..fusion.terms import Index, Load, Piece, Product, merge_axes, volume
+from ..fusion.terms import Axes, Index, Load, Piece, Product, merge_axes, volume
 from ..fusion.tiles import FEW_ROWS
 from .balancing import balanced
 from .code import Expr, ceil_divide, convert, integer, literal, load, splat
@@ -28,6 +29,7 @@ _FETCHING_ROWS = 48  # so many rows of a block share the fetching of the next pa
 _WORTH_THREADS = 30_000  # multiplications
 _STREAMS = 4  # a core reads memory a fifth faster at this many places than at one
 _LINE = 64  # bytes
+_CACHE_WAY = 1024  # elements between rows that would evict each other
 
 
 def _in_powers_of_two(width: int) -> Iterator[tuple[int, int]]:
@@ -36,6 +38,18 @@ def _in_powers_of_two(width: int) -> Iterator[tuple[int, int]]:
     while start < width:
         yield start, (lanes := 1 << (width - start).bit_length() - 1)
         start += lanes
+
+
+def _pitch_in_memory(product: Product, rows: Axes) -> Dim | None:
+    """From one row of the first operand to the next, if it needs no copy to be multiplied."""
+    operand = product.operands[0]
+    if not isinstance(operand, Load) or operand.bounds or operand.dtype != "float32":
+        return None
+    match [merge_axes(axes, [operand.index]) for axes in (rows, product.depth)]:
+        case [[(row, _)], [(depth, _)]] if operand.index.step(depth) == 1:
+            pitch = operand.index.step(row)
+            return pitch if pitch % _CACHE_WAY != 0 else None
+    return None
 
 
 class Room(NamedTuple):
@@ -49,6 +63,7 @@ class Room(NamedTuple):
 
 class Block(NamedTuple):
     array: Any
+    corner: Expr  # where it starts in the array
     item: Expr  # of the batch
     point: Point  # of that item
     first: Expr  # row
@@ -79,8 +94,9 @@ class ProductLoops:
         others = (*product.rows, product.column)
         self.batch = tuple(pair for pair in piece.axes if pair[0] not in others and pair[1] != 1)
         self.depth = self.code.size(volume(product.depth))
+        self.own_pitch = _pitch_in_memory(product, self.rows)
         # An odd number of cache lines, so that the rows of a tile do not evict each other.
-        self.pitch = self.code.size((volume(product.depth) + 15) // 32 * 32 + 16)
+        self.pitch = self.code.size(self.own_pitch or (volume(product.depth) + 15) // 32 * 32 + 16)
         fitting = _SLAB_ELEMENTS // max(terms.estimate(volume(product.depth)), 1)
         self.tallest = int(np.clip(fitting, *_BLOCK_ROWS)) // self.height  # a block, in tiles
         self.row_count = self.code.size(volume(self.rows))
@@ -105,7 +121,9 @@ class ProductLoops:
                     begin = code.let(tir.max(start - before, 0))
                     end = code.let(tir.min(stop - before, (bottom - top) * panels))
                     with code.when(begin < end):
-                        block = self._block(room.array, item, top, bottom)
+                        block = self._block(
+                            room.array, item, top * self.height, bottom * self.height
+                        )
                         with code.when(tir.NE(load(widened, 0), before)):
                             code.store(widened, 0, before)
                             self._widen(block)
@@ -114,19 +132,31 @@ class ProductLoops:
     def _room(self) -> Room:
         code, size = self.code, self.height * self.width
         most = tir.min(self.tile_count, self.tallest) * self.height
-        array = code.allocate(self.product.operands[0].dtype, self.pitch * most, "block")
+        array = self._room_for_rows(most)
         slabs = tir.max(ceil_divide(most * self.depth, _SLAB_ELEMENTS), 1)
         group = _GROUP_ELEMENTS // size
         slots = tir.min((slabs - 1) * group + 1, group)  # a single slab leaves no sums waiting
         return Room(array, slabs, code.allocate(self.product.dtype, slots * size, "sums"), slots)
 
-    def _block(self, array: Any, item: Expr, top: Expr, bottom: Expr) -> Block:
-        """From one tile down to another."""
-        first, point = top * self.height, Point(self.emitter.unravel(item, self.batch))
-        rows = self.code.let(tir.min(bottom * self.height, self.row_count) - first)
-        return Block(array, item, point, first, rows, bottom - top)
+    def _room_for_rows(self, count: Expr) -> Any:
+        operand = self.product.operands[0]
+        if self.own_pitch and isinstance(operand, Load):
+            return self.emitter.arrays[operand.source]
+        return self.code.allocate(operand.dtype, self.pitch * count, "block")
+
+    def _block(self, array: Any, item: Expr, first: Expr, end: Expr) -> Block:
+        """From one row down to another, or to the last."""
+        point, operand = Point(self.emitter.unravel(item, self.batch)), self.product.operands[0]
+        corner = integer(0)
+        if self.own_pitch and isinstance(operand, Load):
+            corner = self.emitter.position(operand.index, point) + first * self.pitch
+        rows = self.code.let(tir.min(end, self.row_count) - first)
+        tiles = self.code.let(ceil_divide(rows, self.height))
+        return Block(array, corner, item, point, first, rows, tiles)
 
     def _widen(self, block: Block) -> None:
+        if self.own_pitch:
+            return
         emitter, operand = self.emitter, self.product.operands[0]
         indexes, within = terms.indexes(terms.walk(operand)), Index.dense(self.product.depth)
         with self.code.loop(0, block.rows) as row:
@@ -169,7 +199,7 @@ class ProductLoops:
         columns = range(0, self.width, lanes)
         places = [row * self.width + column for row in range(len(rows)) for column in columns]
         panel = self._panel(tile) + first * self.stride
-        corner = tile.number * self.height * self.pitch + first
+        corner = self._corner(tile) + first
         outside = [code.let(x) for x in (panel, corner, last - first, tile.start)]
 
         def zeros() -> list[Any]:
@@ -195,6 +225,10 @@ class ProductLoops:
                     code.store(register, 0, load(register, 0, lanes) + load(total, 0, lanes))
             for register, place in zip(registers, places):
                 code.store(tile.sums, start + place, load(register, 0, lanes))
+
+    def _corner(self, tile: Tile) -> Expr:
+        """Where the tile's first row starts in its block's array."""
+        return tile.block.corner + tile.number * self.height * self.pitch
 
     def _panel(self, tile: Tile) -> Expr:
         """Where the tile's panel starts in `self.array`."""

@@ -109,7 +109,7 @@ class CodedLoops(ProductLoops):
         with code.when(tir.EQ(start, integer(0))):
             for place in places:
                 code.store(tile.sums, tile.start + place, zero)
-        outside = [code.let(x) for x in (tile.number * self.height * self.pitch, tile.start)]
+        outside = [code.let(x) for x in (self._corner(tile), tile.start)]
         with code.apart("tile"):
             corner, own, words, start, stop = map(code.let, (*outside, words, start, stop))
             lefts = [code.let(corner + row * self.pitch) for row in rows]
