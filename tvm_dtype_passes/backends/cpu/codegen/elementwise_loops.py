@@ -106,8 +106,13 @@ def _outer_points(emitter: Emitter, axes: Axes, vectorize: bool, parallel: Expr)
     if own and terms.estimate(lines, guess=1) < _ENOUGH_TASKS and own[0][1] // lanes != 0:
         yield from _shared_vectors(emitter, shared, *own[0], parallel)
         return
-    with code.share(code.size(lines), parallel) as tasks, code.loop(*tasks) as task:
-        yield from emitter.points(Point(emitter.unravel(task, shared)), own)
+    if not shared:
+        yield from emitter.points(Point(), own)
+        return
+    *outer, (axis, size) = shared
+    for point, start, stop in _in_lines(emitter, tuple(outer), code.size(size), parallel):
+        with code.loop(start, stop) as position:
+            yield from emitter.points(point.at({axis: position}), own)
 
 
 def _shared_vectors(
@@ -116,17 +121,25 @@ def _shared_vectors(
     """A task is a vector, and at the end of each line what whole vectors leave of it."""
     code, lanes = emitter.code, emitter.cpu.stride
     whole = code.size(size // lanes)
-    count = whole + 1
-    with (
-        code.share(code.size(terms.volume(lines)) * count, parallel) as (start, stop),
-        code.loop(tir.truncdiv(start, count), ceil_divide(stop, count)) as line,
-    ):
-        point, end = Point(emitter.unravel(line, lines)), code.let(stop - line * count)
-        with code.loop(code.let(tir.max(start - line * count, 0)), tir.min(end, whole)) as task:
-            yield point.vector(axis, task * lanes, lanes)
+    for point, start, stop in _in_lines(emitter, lines, whole + 1, parallel):
+        with code.loop(start, tir.min(stop, whole)) as number:
+            yield point.vector(axis, number * lanes, lanes)
         if dims.normal(size % lanes) != 0:
-            with code.when(end > whole):
+            with code.when(stop > whole):
                 yield from emitter.remainder(point, axis, size, lanes)
+
+
+def _in_lines(
+    emitter: Emitter, lines: Axes, length: Expr, parallel: Expr
+) -> Iterator[tuple[Point, Expr, Expr]]:
+    """A thread's part of each line of tasks. To find each task's place would take divisions."""
+    code = emitter.code
+    with code.share(code.size(terms.volume(lines)) * length, parallel) as (start, stop):
+        divisor = tir.max(length, 1)
+        with code.loop(tir.truncdiv(start, divisor), ceil_divide(stop, divisor)) as line:
+            first = code.let(tir.max(start - line * length, 0))
+            last = code.let(tir.min(stop - line * length, length))
+            yield Point(emitter.unravel(line, lines)), first, last
 
 
 def _reduce(
