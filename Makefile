@@ -65,10 +65,11 @@ operators: .venv/relax/test .venv/relay/test
 	$(RELAX)/python tests/helpers/operators_page.py
 	$(RELAY)/python tests/helpers/operators_page.py
 
-BENCHMARKED := minilm t5 resnet50 distilgpt2 smollm2 smollm2-token
+BENCHMARKED := minilm t5 resnet50 distilgpt2 smollm2 smollm2-token sdxl-vae
 
 bench: .venv/relax/torch .venv/relay/test $(BENCHMARKED:%=$(MODELS)/%/done)
 	$(RELAX)/pip -q install -r benchmarks/requirements.txt
+	$(RELAY)/pip -q install -r benchmarks/requirements.txt
 	$(RELAX)/python benchmarks/run.py $(MODELS) --relay-python $(RELAY)/python
 
 COMPARED := minilm t5 resnet50
@@ -86,6 +87,10 @@ accuracy-all: accuracy $(IN_FLOAT32:%=$(MODELS)/%/done)
 	$(RELAX)/python tests/models/planted_faults.py $(MODELS)
 	$(RELAX)/python tests/models/check_memory.py $(MODELS)/whisper
 	$(RELAX)/python tests/models/conformance_alarms.py 4
+
+$(MODELS)/sdxl-vae/done: | .venv/relax/torch .venv/relax/diffusers
+	$(RELAX)/python benchmarks/export_sdxl.py $(@D)
+	touch $@
 
 $(MODELS)/%/done: | .venv/relax/torch
 	$(RELAX)/python tests/models/export.py $(MODELS) $*

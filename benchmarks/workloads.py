@@ -1,5 +1,6 @@
 """The pieces of work that the engines are timed on."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,37 +35,50 @@ def exported(folder: Path) -> Workload:
     return one_call(narrow if narrow.exists() else wide, wide, feeds, error=0.05)
 
 
-def generation(models: Path, scratch: Path) -> Workload:
-    """16 tokens from a cache of 1,024, in 12 layers of SmolLM2's sizes."""
+def generation(models: Path, scratch: Path, as_exported: bool = False) -> Workload:
+    """16 tokens from a cache of 1,024, in 12 layers of SmolLM2's sizes.
+
+    as_exported: it takes any number of tokens, and repeats the cache for each of its nine heads.
+    """
     caches = {f"{kind}{layer}": (1, 3, "past", 64) for layer in range(12) for kind in "kv"}
 
     def write(dtype: str) -> Path:
         writer, x, grown = Writer(scratch / f"{dtype}.onnx", dtype), "x", []
         op, ones = writer.op, writer.constant(np.ones(576, writer.dtype))
 
-        def dense(x: str, rows: int, columns: int, *shape: int) -> str:
-            y = op(
-                "MatMul",
-                x,
-                writer.weight(rows, columns, depth=rows * (64 if columns == 192 else 1)),
-            )
-            return op("Reshape", y, writer.constant(np.array(shape))) if shape else y
+        def sizes(*numbers: int) -> str:
+            return writer.constant(np.array(numbers))
+
+        def dense(x: str, rows: int, columns: int) -> str:
+            depth = rows * (64 if columns == 192 else 1)
+            return op("MatMul", x, writer.weight(rows, columns, depth=depth))
+
+        def in_heads(x: str, heads: int) -> str:
+            if not as_exported:
+                return op("Reshape", x, sizes(1, 3, heads // 3, 64))
+            return op("Transpose", op("Reshape", x, sizes(1, -1, heads, 64)), perm=[0, 2, 1, 3])
+
+        def repeated(x: str) -> str:
+            copies = op("Expand", op("Unsqueeze", x, sizes(2)), sizes(1, 1, 3, 1, 1))
+            return op("Reshape", copies, sizes(1, 9, -1, 64))
 
         for layer in range(12):
             h = op("LayerNormalization", x, ones)
-            k, v = (
-                op("Concat", f"{kind}{layer}", dense(h, 576, 192, 1, 3, 1, 64), axis=2)
-                for kind in "kv"
-            )
-            query = op(
-                "Div", dense(h, 576, 576, 1, 3, 3, 64), writer.constant(np.array(8, writer.dtype))
-            )
+            for kind in "kv":
+                grown.append(
+                    op("Concat", f"{kind}{layer}", in_heads(dense(h, 576, 192), 3), axis=2)
+                )
+            k, v = map(repeated, grown[-2:]) if as_exported else grown[-2:]
+            query = op("Div", in_heads(dense(h, 576, 576), 9), writer.constant(np.array(8, dtype)))
             weights = op("Softmax", op("MatMul", query, op("Transpose", k, perm=[0, 1, 3, 2])))
-            mixed = op("Reshape", op("MatMul", weights, v), writer.constant(np.array([1, 1, 576])))
-            h = op("LayerNormalization", x := op("Add", x, dense(mixed, 576, 576)), ones)
+            mixed = op("MatMul", weights, v)
+            mixed = op("Transpose", mixed, perm=[0, 2, 1, 3]) if as_exported else mixed
+            x = op("Add", x, dense(op("Reshape", mixed, sizes(1, -1, 576)), 576, 576))
+            h = op("LayerNormalization", x, ones)
             gate = op("Mul", op("Sigmoid", dense(h, 576, 1536)), dense(h, 576, 1536))
-            x, grown = op("Add", x, dense(gate, 1536, 576)), [*grown, k, v]
-        return writer.save({"x": (1, 1, 576), **caches}, {x: 3, **dict.fromkeys(grown, 4)})
+            x = op("Add", x, dense(gate, 1536, 576))
+        inputs = {"x": (1, "tokens" if as_exported else 1, 576), **caches}
+        return writer.save(inputs, {x: 3, **dict.fromkeys(grown, 4)})
 
     token, past = noise(1, 1, 576), noise(1, 3, 1024, 64)
 
@@ -128,6 +142,13 @@ def lstm(models: Path, scratch: Path) -> Workload:
     return _float32(writer, y, ("steps", 1, 256), (100, 1, 256), rank=4)
 
 
+def gru(models: Path, scratch: Path) -> Workload:
+    writer = Writer(scratch / "gru.onnx", "float32")
+    w, r = (writer.weight(1, 384, 128, depth=128) for _ in range(2))
+    y = writer.op("GRU", "x", w, r, hidden_size=128, linear_before_reset=1)
+    return _float32(writer, y, ("steps", "batch", 128), (100, 1, 128), rank=4)
+
+
 def small(models: Path, scratch: Path) -> Workload:
     writer, x = Writer(scratch / "small.onnx", "float32"), "x"
     for _ in range(4):
@@ -142,10 +163,12 @@ def _float32(writer: Writer, result: str, declared: Any, shape: Any, rank: int) 
 
 WORKLOADS: dict[str, Callable[[Path, Path], Workload]] = {
     "16 tokens from a cache of 1,024": generation,
+    "The same, as PyTorch exports it": functools.partial(generation, as_exported=True),
     "MiniLM on 512 tokens": lambda *_: _minilm("model.onnx", 512, 0.01),
     "MiniLM in int8, 128 tokens": lambda *_: _minilm("model_quantized.onnx", 128, 0.2),
     "SmolLM2 in 4 bits, one token": four_bits,
     "A U-Net on 128 x 128": u_net,
     "A two-way LSTM, 100 steps": lstm,
+    "A small GRU of any batch, 100 steps": gru,
     "Four small layers": small,
 }

@@ -186,3 +186,11 @@ def test_different_attached_values_under_one_name_are_refused():
     bare, params = detach_params(source)
     module = dp.pipeline(params=params, inputs="float32")(bare)
     assert_near(machine_for(module)["decode"](fed(module, "decode", X)), X @ UP.T @ DOWN.T)
+
+
+def test_a_variable_that_nothing_defines_is_refused():
+    """`LazyTransformParams` leaves one where the weights are packed."""
+    lost = relax.Var("model_params", tvm.ir.TupleType([relax.TensorType([2], "bfloat16")]))
+    module = tvm.IRModule({"main": relax.Function([], lost, lost.ty)})
+    with pytest.raises(dp.Error, match="nothing defines the variable 'model_params'"):
+        dp.pipeline()(module)

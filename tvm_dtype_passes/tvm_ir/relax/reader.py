@@ -167,6 +167,10 @@ class _Reader:
             raise Error(f"the function {expr.name!r} is used as a value; we follow only calls")
         if isinstance(expr, tvm.ir.GlobalVar) and expr.name_hint in self.functions:
             raise Error(f"the function {expr.name_hint!r} is used as a value; we follow only calls")
+        if isinstance(expr, relax.Var) and isinstance(expr.ty, relax.TensorType | tvm.ir.TupleType):
+            raise Error(
+                f"the module is not well formed: nothing defines the variable {expr.name!r}"
+            )
         if isinstance(expr, relax.ShapeExpr):
             return Literal(expr, tuple(map(self.sizes.read, expr.values)))
         return Literal(
