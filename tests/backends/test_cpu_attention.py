@@ -136,3 +136,11 @@ def test_a_mask_with_a_size_of_its_own_is_stretched_or_refused():
     for keys, size in (19, 18), (19, 20), (1, 19):
         with pytest.raises(dp.Error, match="do not fit"):
             library.run(feeds(source, {LENGTH: 5, KEYS: keys, width: size}))
+
+
+@pytest.mark.slow_on_relay
+def test_each_operand_may_have_a_batch_of_its_own():
+    batches = [dims.symbol(name) for name in "abc"]
+    inputs = [(F16, (batch, 2, 9, 9)) for batch in batches]
+    sizes = [dict(zip(batches, x)) for x in [(3, 3, 3), (1, 3, 1), (3, 1, 1), (1, 1, 3)]]
+    check(attend, *inputs, sizes=sizes)

@@ -17,6 +17,7 @@ from cpu_programs import (
     assert_agrees,
     build,
     check,
+    code_of,
     feeds,
     program,
     weight,
@@ -234,3 +235,9 @@ def test_schedules_in_a_relay_build_script(source, level):
     assert_agrees(source, run, feeds(source, {}))
     with pytest.raises(dp.Error, match="is for Relax"):
         dp.cpu_pipeline()
+
+
+@pytest.mark.slow_on_relay
+def test_a_cpu_without_atomics_needs_no_library_for_them(source):
+    library = build(source, {"kind": "llvm", "mtriple": "arm-linux-gnueabihf"})
+    assert "__atomic" not in code_of(library, "asm")

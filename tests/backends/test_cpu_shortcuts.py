@@ -141,3 +141,12 @@ def test_a_loop_has_threads_for_a_large_batch_and_none_for_a_small_one():
     assert "scan" in kernels_in(compiled._library)
     for feeds in ({"x": noise(4, batch, 8)} for batch in (1, 60, 700)):
         assert_near(compiled.run(feeds).values(), dp.evaluate(source, feeds).values(), 1e-5)
+    assert compiled.run({"x": noise(4, 0, 8)})["y"].shape == (4, 1, 0, 32)
+
+
+def test_a_sum_of_a_symbolic_length_neither_cancels_nor_overflows():
+    compiled = dp.compile(
+        parse("(float[2,n] x) => (y) { y = ReduceSum(x, one) }", one=np.array([1]))
+    )
+    x = np.float32([[1e8] * 64 + [1] * 500 + [-1e8] * 64, [3e38] * 64 + [-3e38] * 64 + [0] * 500])
+    np.testing.assert_array_equal(compiled.run({"x": x})["y"], [[500], [0]])

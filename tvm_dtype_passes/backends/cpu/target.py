@@ -99,4 +99,5 @@ def vector_unit(target: Target) -> Cpu:
         registers = 32 if architecture(target) == "aarch64" else 16
     # With VNNI, LLVM merges the addition into the product of pairs, which then wins.
     has_vnni = not instructions.isdisjoint({"avxvnni", "avx512vnni"})
-    return Cpu(lanes, registers, pairs, multiplies_bytes=pairs and lanes > 4 and not has_vnni)
+    in_bytes = pairs and lanes > 4 and not has_vnni
+    return Cpu(lanes, registers, pairs, in_bytes, architecture(target) not in ("x86_64", "aarch64"))

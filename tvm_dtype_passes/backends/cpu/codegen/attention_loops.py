@@ -1,12 +1,10 @@
 """The loops of an attention: a product whose blocks come from another product and a softmax."""
 
 import math
-from collections.abc import Iterator
 
 from ....tvm_ir.version import tir
 from ..fusion import terms
 from ..fusion.terms import Blockwise, Index, Piece, Product, volume
-from .balancing import balanced
 from .code import Expr, ceil_divide, integer, load
 from .elementwise_loops import row_values
 from .points import Emitter, Known, Point
@@ -15,15 +13,9 @@ from .product_loops import Block, ProductLoops, Tile
 _QUERIES = 48  # in a block
 
 
-class _CachedLoops(ProductLoops):
-    """A head's keys and values are in the cache after its first block, and need no fetching."""
+class AttentionLoops(ProductLoops):
+    panels_are_cached = True  # from a head's first block on
 
-    def _steps(self, tile: Tile, height: int, panel: Expr, count: Expr) -> Iterator[list[Expr]]:
-        with self.code.loop(0, count) as step:
-            yield [step]
-
-
-class AttentionLoops(_CachedLoops):
     def __init__(self, emitter: Emitter, piece: Piece, product: Product) -> None:
         super().__init__(emitter, piece, product)
         *_, self.scores, self.weights = (
@@ -37,7 +29,7 @@ class AttentionLoops(_CachedLoops):
     def write(self) -> None:
         """A task is a block."""
         code, blocks = self.code, ceil_divide(self.tile_count, self.tallest)
-        with balanced(code, code.size(volume(self.batch)) * blocks, self.is_large) as runs:
+        with self._shared(blocks) as runs:
             room = self._room()
             for start, stop in runs:
                 with code.loop(start, stop) as task:
@@ -61,8 +53,11 @@ class AttentionLoops(_CachedLoops):
                 code.store(block.array, start + at.coordinates[key], value)
 
 
-class _ScoreLoops(_CachedLoops):
+class _ScoreLoops(ProductLoops):
     """Puts the scores of some queries into a block of the product that takes them."""
+
+    panels_are_cached = True
+    target: Block  # which `fill` is filling
 
     def __init__(self, emitter: Emitter, scores: Blockwise, pitch: Expr) -> None:
         piece = Piece(scores.axes, scores.operands[0], Index())

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....tvm_ir.version import tir
+from ..fusion.tiles import Cpu
 from .code import Code, Expr, integer, load
 
 _CUTS = 6
@@ -28,10 +29,11 @@ Runs = Iterator[tuple[Expr, Expr]]  # starts and ends of tasks
 
 
 @contextlib.contextmanager
-def balanced(code: Code, tasks: Expr, worthwhile: Expr) -> Iterator[Runs]:
+def balanced(code: Code, cpu: Cpu, tasks: Expr, worthwhile: Expr) -> Iterator[Runs]:
     """Run the block once in each thread. A `for` over what it yields has that thread's tasks."""
-    if not code.may_share(worthwhile):
-        yield iter([(integer(0), tasks)])
+    if cpu.may_lack_atomics or not code.may_share(worthwhile):
+        with code.share(tasks, worthwhile) as run:
+            yield iter([run])
         return
     threads = code.thread_count()
     counters = code.allocate("int32", threads * _APART, "counters")

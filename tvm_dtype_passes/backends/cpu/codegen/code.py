@@ -29,11 +29,6 @@ def ceil_divide(a: Expr, b: Expr | int) -> Expr:
     return tir.truncdiv(a + b - 1, b)
 
 
-def is_false(condition: Expr) -> bool:
-    """Whether it is known to be at compile time."""
-    return isinstance(condition, tir.IntImm) and not condition.value
-
-
 def type_of(expr: Expr) -> str:
     return str(expr.dtype if IR == "relay" else expr.ty.dtype).replace("uint1x", "boolx")
 
@@ -93,7 +88,7 @@ class Code:
         self._blocks: list[list[Stmt | Callable[[Stmt], Stmt]]] = [[]]
         self._parameters: list[Any] = []
         self._in_thread = False
-        self.uses_threads = True
+        self._uses_threads = True
         self.symbols: dict[dims.Symbol, Expr] = {}
 
     def size(self, dim: Dim) -> Expr:
@@ -199,7 +194,8 @@ class Code:
     def share(self, tasks: Expr, worthwhile: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Run the block once in each thread, with the start and the end of its tasks."""
         if not self.may_share(worthwhile):
-            yield integer(0), tasks
+            with self.when(integer(0) < tasks):
+                yield integer(0), tasks
             return
         threads = self.thread_count()
         with self.each_thread(threads) as thread:
@@ -209,7 +205,14 @@ class Code:
 
     def may_share(self, worthwhile: Expr) -> bool:
         """What only a run can tell is taken to be worthwhile."""
-        return self.uses_threads and not is_false(worthwhile)
+        is_false = isinstance(worthwhile, tir.IntImm) and not worthwhile.value
+        return self._uses_threads and not is_false
+
+    @contextlib.contextmanager
+    def unthreaded(self) -> Iterator[None]:
+        self._uses_threads = False
+        yield
+        self._uses_threads = True
 
     def thread_count(self) -> Expr:
         return convert(self.let(tir.call_packed("runtime.NumThreads"), "threads"), "int64")

@@ -17,7 +17,7 @@ from .points import Emitter, Known, Point, held_as
 _STARTS = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
 _WORTH_THREADS = 50_000  # terms evaluated; fewer take about as long as waking a thread does
 _MOST_IN_FLOAT32 = 4096  # terms that one lane adds up; more could be off by over 1e-4
-_BETWEEN_MOVES = 64  # terms of a longer sum
+_SOFTMAX_RUN = 64  # its terms lie from 0 to 1, and so neither cancel nor overflow in float32
 _ENOUGH_TASKS = 32  # to share evenly among threads
 _FAR = 16  # elements between the lanes of a load, from where each is in a cache line of its own
 
@@ -160,7 +160,10 @@ def _reduce(
     is_short = reduction.op != "add" or (isinstance(steps, int) and steps <= _MOST_IN_FLOAT32)
     partial = code.allocate("float32", lanes, "partial")
     code.store(partial, 0, literal(_STARTS[reduction.op], "float32", lanes))
-    long_sum = None if is_short else _LongSum(code, partial, lanes)
+    is_softmax = isinstance(operand, Apply) and operand.op == "exp_of_nonpositive"
+    long_sum = (
+        None if is_short else _LongSum(code, partial, lanes, _SOFTMAX_RUN if is_softmax else 1)
+    )
     found = {}
     if keep:
         kept = code.allocate("float32", code.size(terms.volume(row) + 1), "row")
@@ -181,10 +184,10 @@ def _reduce(
 
 
 class _LongSum:
-    """Moves a float32 sum into a float64 one every so often, before its roundings add up."""
+    """Moves a float32 sum into a float64 one after each `run` of terms."""
 
-    def __init__(self, code: Code, partial: Any, lanes: int) -> None:
-        self.code, self.partial, self.lanes = code, partial, lanes
+    def __init__(self, code: Code, partial: Any, lanes: int, run: int) -> None:
+        self.code, self.partial, self.lanes, self.run = code, partial, lanes, run
         self.wide = code.allocate("float64", lanes, "wide")
         self.count = code.allocate("int64", 1, "count")
         code.store(self.wide, 0, literal(0, "float32", lanes))
@@ -193,7 +196,7 @@ class _LongSum:
     def count_a_term(self) -> None:
         code = self.code
         code.store(self.count, 0, load(self.count, 0) + 1)
-        with code.when(tir.EQ(load(self.count, 0), integer(_BETWEEN_MOVES))):
+        with code.when(tir.EQ(load(self.count, 0), integer(self.run))):
             code.store(self.wide, 0, self.total())
             code.store(self.partial, 0, literal(0, "float32", self.lanes))
             code.store(self.count, 0, integer(0))

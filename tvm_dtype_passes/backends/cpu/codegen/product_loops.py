@@ -8,6 +8,7 @@ A block that is too deep for the cache is gone through in slabs, a group of tile
 
 import itertools
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from ....tvm_ir.version import tir
 from ..fusion import terms
 from ..fusion.terms import Axes, Index, Load, Piece, Product, merge_axes, volume
 from ..fusion.tiles import FEW_ROWS
-from .balancing import balanced
+from .balancing import Runs, balanced
 from .code import Expr, ceil_divide, convert, integer, literal, load, splat
 from .points import Emitter, Point
 
@@ -40,15 +41,15 @@ def _in_powers_of_two(width: int) -> Iterator[tuple[int, int]]:
         start += lanes
 
 
-def _pitch_in_memory(product: Product, rows: Axes) -> Dim | None:
-    """From one row of the first operand to the next, if it needs no copy to be multiplied."""
+def _rows_in_memory(product: Product, rows: Axes) -> tuple[Load, Dim] | None:
+    """The first operand and the step between its rows, if it needs no copy to be multiplied."""
     operand = product.operands[0]
     if not isinstance(operand, Load) or operand.bounds or operand.dtype != "float32":
         return None
     match [merge_axes(axes, [operand.index]) for axes in (rows, product.depth)]:
         case [[(row, _)], [(depth, _)]] if operand.index.step(depth) == 1:
             pitch = operand.index.step(row)
-            return pitch if pitch % _CACHE_WAY != 0 else None
+            return (operand, pitch) if pitch % _CACHE_WAY != 0 else None
     return None
 
 
@@ -81,6 +82,7 @@ class Tile(NamedTuple):
 
 class ProductLoops:
     span = 1  # how much of the depth a step takes
+    panels_are_cached = False  # and so need no fetching
 
     def __init__(self, emitter: Emitter, piece: Piece, product: Product) -> None:
         self.emitter, self.code, self.piece, self.product = emitter, emitter.code, piece, product
@@ -94,22 +96,22 @@ class ProductLoops:
         others = (*product.rows, product.column)
         self.batch = tuple(pair for pair in piece.axes if pair[0] not in others and pair[1] != 1)
         self.depth = self.code.size(volume(product.depth))
-        self.own_pitch = _pitch_in_memory(product, self.rows)
+        found = _rows_in_memory(product, self.rows)
+        self.in_place = found[0] if found else None
         # An odd number of cache lines, so that the rows of a tile do not evict each other.
-        self.pitch = self.code.size(self.own_pitch or (volume(product.depth) + 15) // 32 * 32 + 16)
+        padded = (volume(product.depth) + 15) // 32 * 32 + 16
+        self.pitch = self.code.size(found[1] if found else padded)
         fitting = _SLAB_ELEMENTS // max(terms.estimate(volume(product.depth)), 1)
         self.tallest = int(np.clip(fitting, *_BLOCK_ROWS)) // self.height  # a block, in tiles
         self.row_count = self.code.size(volume(self.rows))
         self.tile_count = ceil_divide(self.row_count, self.height)  # down a panel
         self.panel_count = ceil_divide(self.code.size(self.columns), self.width)
-        work = dims.normal(volume(piece.axes) * volume(product.depth))
-        self.is_large = self.code.size(work) > _WORTH_THREADS
 
     def write(self) -> None:
         """A task is a tile. They are numbered by batch, then block, then panel, then row."""
         code, tiles, panels = self.code, self.tile_count, self.panel_count
         blocks = ceil_divide(tiles, self.tallest)
-        with balanced(code, code.size(volume(self.batch)) * tiles * panels, self.is_large) as runs:
+        with self._shared(tiles * panels) as runs:
             room = self._room()
             widened = code.allocate("int64", 1, "widened")  # the first task of the block in `room`
             code.store(widened, 0, integer(-1))
@@ -129,6 +131,11 @@ class ProductLoops:
                             self._widen(block)
                         self._tasks(block, begin, end, room)
 
+    def _shared(self, tasks_of_an_item: Expr) -> AbstractContextManager[Runs]:
+        code, work = self.code, volume((*self.piece.axes, *self.product.depth))
+        tasks = code.size(volume(self.batch)) * tasks_of_an_item
+        return balanced(code, self.emitter.cpu, tasks, code.size(work) > _WORTH_THREADS)
+
     def _room(self) -> Room:
         code, size = self.code, self.height * self.width
         most = tir.min(self.tile_count, self.tallest) * self.height
@@ -139,23 +146,21 @@ class ProductLoops:
         return Room(array, slabs, code.allocate(self.product.dtype, slots * size, "sums"), slots)
 
     def _room_for_rows(self, count: Expr) -> Any:
-        operand = self.product.operands[0]
-        if self.own_pitch and isinstance(operand, Load):
-            return self.emitter.arrays[operand.source]
-        return self.code.allocate(operand.dtype, self.pitch * count, "block")
+        if self.in_place:
+            return self.emitter.arrays[self.in_place.source]
+        return self.code.allocate(self.product.operands[0].dtype, self.pitch * count, "block")
 
     def _block(self, array: Any, item: Expr, first: Expr, end: Expr) -> Block:
         """From one row down to another, or to the last."""
-        point, operand = Point(self.emitter.unravel(item, self.batch)), self.product.operands[0]
-        corner = integer(0)
-        if self.own_pitch and isinstance(operand, Load):
-            corner = self.emitter.position(operand.index, point) + first * self.pitch
+        point, corner = Point(self.emitter.unravel(item, self.batch)), integer(0)
+        if self.in_place:
+            corner = self.emitter.position(self.in_place.index, point) + first * self.pitch
         rows = self.code.let(tir.min(end, self.row_count) - first)
         tiles = self.code.let(ceil_divide(rows, self.height))
         return Block(array, corner, item, point, first, rows, tiles)
 
     def _widen(self, block: Block) -> None:
-        if self.own_pitch:
+        if self.in_place:
             return
         emitter, operand = self.emitter, self.product.operands[0]
         indexes, within = terms.indexes(terms.walk(operand)), Index.dense(self.product.depth)
@@ -248,6 +253,10 @@ class ProductLoops:
     def _steps(self, tile: Tile, height: int, panel: Expr, count: Expr) -> Iterator[list[Expr]]:
         """The loops over a tile's depth, in the way that best gets the panel out of memory."""
         code, rows = self.code, volume(self.rows)
+        if self.panels_are_cached:
+            with code.loop(0, count) as step:
+                yield [step]
+            return
         if height <= FEW_ROWS and (rows == height or not isinstance(rows, int)):
             length = code.let(tir.truncdiv(count, _STREAMS))
             with code.loop(0, length) as step:

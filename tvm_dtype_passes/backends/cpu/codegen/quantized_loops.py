@@ -58,6 +58,8 @@ class IntegerLoops(ProductLoops):
 class CodedLoops(ProductLoops):
     """A few rows decode the weights in registers. More share a decoded copy of the panel."""
 
+    panels_are_cached = True
+
     def __init__(self, emitter: Emitter, piece: Piece, product: Product) -> None:
         super().__init__(emitter, piece, product)
         assert product.coding
@@ -86,10 +88,6 @@ class CodedLoops(ProductLoops):
 
     def _panel(self, tile: Tile) -> Expr:
         return integer(0)
-
-    def _steps(self, tile: Tile, height: int, panel: Expr, count: Expr) -> Iterator[list[Expr]]:
-        with self.code.loop(0, count) as step:
-            yield [step]
 
     def _decode_panel(self, words: Expr, start: Expr, stop: Expr) -> None:
         code = self.code

@@ -43,8 +43,7 @@ def write_scan(
         for value in scan.sliced:
             copy(value, arrays[value], step * size(value), own[value], 0)
         for kernel, inputs, value in scan.launches:
-            for uses_threads in _ways_to_run(code, kernel):
-                code.uses_threads = uses_threads
+            for _ in _ways_to_run(code, kernel):
                 write_kernel(
                     kernel, [own[x] if x in own else arrays[x] for x in inputs], own[value]
                 )
@@ -56,13 +55,14 @@ def write_scan(
         copy(value, own[value], 0, result, place)
 
 
-def _ways_to_run(code: Code, kernel: Kernel) -> Iterator[bool]:
+def _ways_to_run(code: Code, kernel: Kernel) -> Iterator[None]:
     """With threads or without. If the batch decides, there is code for both."""
-    is_large = estimate(kernel.work, guess=1) > _WORTH_THREADS
-    if is_large or isinstance(kernel.work, int):
-        yield is_large
+    if estimate(kernel.work, guess=1) > _WORTH_THREADS:
+        yield
         return
-    with code.when(code.size(kernel.work) > _WORTH_THREADS):
-        yield True
-    with code.when(code.size(kernel.work) <= _WORTH_THREADS):
-        yield False
+    work = code.size(kernel.work)
+    if not isinstance(kernel.work, int):
+        with code.when(work > _WORTH_THREADS):
+            yield
+    with code.when(work <= _WORTH_THREADS), code.unthreaded():
+        yield

@@ -82,9 +82,9 @@ def _blockwise(piece: Piece, changes: Mapping[Any, Term]) -> Blockwise:
 def _product_of_activations(piece: Piece, arrays: Mapping[object, Value]) -> Product | None:
     """If it is a plain matrix product. Weights are better read once than for every few rows."""
     match [term for term in terms.walk(piece.term) if isinstance(term, Product)]:
-        case [Product(dtype="float32", depth=[_], operands=(_, Load(source=panels))) as product]:
+        case [Product("float32", depth=[_], coding=None, operands=(_, Load() as b)) as product]:
             is_plain = piece.axes[-1][0] == product.column and piece.term.dtype in FLOATS
-            return product if is_plain and arrays[panels].constant is None else None
+            return product if is_plain and arrays[b.source].constant is None else None
     return None
 
 

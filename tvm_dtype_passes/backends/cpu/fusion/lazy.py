@@ -1,10 +1,10 @@
 """Holds a tensor as a formula until it must be stored, so that moving it costs nothing."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ....graph import dims
-from ....graph.dims import Shape
+from ....graph.dims import Dim, Shape
 from ....graph.program import Value
 from . import terms
 from .terms import Buffer, Index, Load, Piece, Scalar, Term, coordinate
@@ -78,18 +78,24 @@ def broadcast(lookup: Lookup, value: Value, shape: Shape) -> Term:
     term = (free if repeats else unanchored)(lookup, value)
     term = rename(term, range(added, len(shape)))
     own = dict(enumerate(value.shape, added))
-    if all(size in (1, shape[axis]) for axis, size in own.items()):
-        return term
-    # Only a run tells whether such an axis is stretched, and so whether its step counts.
-    places = {
-        axis: Index.of({axis: 1 if size == shape[axis] else dims.minimum(size - 1, 1)})
-        for axis, size in own.items()
-    }
+    term = stretched(term, own, shape)
     axes = tuple((axis, shape[axis]) for axis, size in own.items() if size != 1)
-    term = terms.substitute(term, places)
-    # Vectors load slowly at such a step, so what is read many times is copied first.
-    is_reused = terms.volume(axes) != dims.size(shape)
-    return terms.stage(term, axes) if is_reused and value.shape[-1] not in (1, shape[-1]) else term
+    # Vectors load slowly at a symbolic step, so what is read many times is copied first.
+    is_slow = value.rank > 0 and value.shape[-1] not in (1, shape[-1])
+    return terms.stage(term, axes) if is_slow and terms.volume(axes) != dims.size(shape) else term
+
+
+def stretched(term: Term, own: Mapping[int, Dim], shape: Shape) -> Term:
+    """Where only a run tells whether an axis is broadcast, its `own` size decides on its step."""
+    doubtful = {axis: size for axis, size in own.items() if size not in (1, shape[axis])}
+
+    def change(index: Index) -> Index:
+        steps = dict(index.steps)
+        for axis in doubtful.keys() & steps.keys():
+            steps[axis] *= dims.minimum(doubtful[axis] - 1, 1)
+        return Index.of(steps, index.offset)
+
+    return terms.reindex(term, change) if doubtful else term
 
 
 def assemble(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ....graph import dims, shapes
+from ....graph import dims
 from ....graph.dims import Dim, Shape
 from ....graph.program import Node, Value
 from . import lazy, terms, winograd
@@ -27,7 +27,7 @@ _FEW_CHANNELS = 16  # with fewer, a test for the border at each tap costs more t
 
 def matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     left, right = node.inputs
-    batch = shapes.broadcast(left.shape[:-2], right.shape[:-2])
+    batch = node.output.shape[: max(left.rank - 2, right.rank - 2, 0)]
     row, column = len(batch), len(batch) + 1
     sizes: dict[int, Dim] = {row: 1, column: 1}
 
@@ -35,7 +35,8 @@ def matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
         axes = [-1] if value.rank == 1 else axes[:: -1 if transposed else 1]
         sizes.update(zip(axes, value.shape[-2:]))
         stacked = range(row - max(value.rank - 2, 0), row)
-        return lazy.rename(lazy.unanchored(lookup, value), [*stacked, *axes])
+        term = lazy.rename(lazy.unanchored(lookup, value), [*stacked, *axes])
+        return lazy.stretched(term, dict(zip(stacked, value.shape)), batch)
 
     a = operand(left, [row, -1], node.attrs["transpose_a"])
     b = operand(right, [-1, column], node.attrs["transpose_b"])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from .... import dtypes
-from ....graph import dims, shapes
+from ....graph import dims
 from ....graph.builder import constant
 from ....graph.dims import Shape
 from ....graph.program import Node, Value
@@ -32,6 +32,7 @@ _ON_FLOATS = (
 _ON_TRUTHS = ("logical_not", "logical_and", "logical_or", "logical_xor")
 _REDUCTIONS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
 _RESHAPES = ("reshape", "squeeze", "expand_dims")
+_Part = tuple[Term, Shape, Shape]  # with its sizes and its corner
 MOST_PARTS = 32  # of a concatenation, which has a loop nest for each
 
 
@@ -55,10 +56,8 @@ def has_rule(node: Node) -> bool:
         case "matmul" | "conv":
             floats = all(value.dtype in FLOATS for value in values)
             integers = all(v.dtype in dtypes.INTEGERS for v in values) and result.dtype == "int32"
-            stacks = [value.shape[:-2] for value in node.inputs]
-            if node.op == "conv":
-                return (floats or integers) and dims.is_static(node.inputs[1].shape)
-            return (floats or integers) and _broadcast(stacks, shapes.broadcast(*stacks))
+            is_known = node.op == "matmul" or dims.is_static(node.inputs[1].shape)
+            return (floats or integers) and is_known
         case "max_pool" | "avg_pool":
             varies = node.op == "avg_pool" and products.counts_vary(node)
             spatial = (attrs["layout"] or range(data.rank))[2:]
@@ -93,12 +92,6 @@ def _is_fixed_take(node: Node) -> bool:
     is_fixed = axis is not None and isinstance(x.shape[axis], int) and x.shape[axis] < 2**31
     suits = x.dtype in DTYPES and 0 not in (*x.shape, *indices.shape)
     return suits and is_fixed and indices.constant is not None
-
-
-def _broadcast(operands: list[Shape], result: Shape) -> bool:
-    """Whether it is known at compile time which sizes are stretched."""
-    pairs = (pair for shape in operands for pair in zip(shape[::-1], result[::-1]))
-    return all(size in (1, full) for size, full in pairs)
 
 
 def _elementwise(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
@@ -222,20 +215,19 @@ def _concat(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
         parts.append((lazy.unanchored(lookup, value), value.shape, tuple(corner)))
         corner[node.attrs["axis"]] += value.shape[node.attrs["axis"]]
     grows = not isinstance(node.inputs[0].shape[node.attrs["axis"]], int)  # as a cache does
-    return _assembled(node.output.shape, parts, 0 if grows else -1)
+    return _assembled(node.output.shape, parts, like=parts[0] if grows else parts[-1])
 
 
 def _pad(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     x, fill = (lazy.unanchored(lookup, value) for value in node.inputs)
     shape, corner = node.output.shape, tuple(before for before, _ in node.attrs["widths"])
-    return _assembled(
-        shape, [(fill, shape, (0,) * len(shape)), (x, node.inputs[0].shape, corner)], 1
-    )
+    inside = x, node.inputs[0].shape, corner
+    return _assembled(shape, [(fill, shape, (0,) * len(shape)), inside], like=inside)
 
 
-def _assembled(shape: Shape, parts: list[tuple[Term, Shape, Shape]], leading: int) -> Lazy:
-    """In the order of the `leading` part, if that has a say about every axis that matters."""
-    term, sizes, _ = parts[leading]
+def _assembled(shape: Shape, parts: list[_Part], like: _Part) -> Lazy:
+    """In the order of the part `like`, if that has a say about every axis that matters."""
+    term, sizes, _ = like
     axes = tuple(enumerate(sizes))
     if all(size != 1 or full == 1 for size, full in zip(sizes, shape)):
         axes = terms.memory_order(term, axes)

@@ -16,6 +16,7 @@ class Cpu:
     registers: int
     multiplies_pairs: bool = False  # one instruction gives a lane two products of int16, added up
     multiplies_bytes: bool = False  # four products of bytes at a step are quicker still
+    may_lack_atomics: bool = False  # LLVM would then call a library that nothing links
 
     @property
     def stride(self) -> int:
