@@ -79,7 +79,8 @@ def _reshape(node: Node, x: Expr, shape: Any) -> Expr:
         return relay.reshape(x, after, allowzero=0 in after)
     # 0 copies a size, and one -1 stands for what remains.
     codes = [n if isinstance(n, int) else -(before[i : i + 1] != (n,)) for i, n in enumerate(after)]
-    if codes.count(-1) <= 1 and 0 not in after:
+    divides_by_a_symbol = -1 in codes and 0 in codes  # which ends the process if it is 0
+    if codes.count(-1) <= 1 and 0 not in after and not divides_by_a_symbol:
         return relay.reshape(x, codes)
     if [n for n in before if n != 1] == [n for n in after if n != 1]:
         x = relay.squeeze(x, [i for i, n in enumerate(before) if n == 1]) if 1 in before else x
