@@ -14,7 +14,7 @@ from tvm.runtime.vm import VirtualMachine
 
 from ...graph import dims
 from ...graph.program import Program
-from . import relay_shapes
+from . import relay_bytes, relay_shapes
 from .exchange import Exchange
 from .library import Entry, Library
 from .memory import allocator
@@ -73,7 +73,7 @@ def schedules(target: Any) -> Iterator[Any]:
 @contextmanager
 def _building() -> Iterator[RelayCalls]:
     with ExitStack() as stack:
-        for op, key, value in relay_shapes.missing_attributes():
+        for op, key, value in *relay_shapes.missing_attributes(), *relay_bytes.legalizations():
             stack.enter_context(_op_attribute(op, key, value))
         # Any other dispatch context than the default keeps Relay from downloading tuning logs.
         stack.enter_context(autotvm.apply_history_best([]))
