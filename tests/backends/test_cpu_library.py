@@ -22,6 +22,7 @@ from cpu_programs import (
     program,
     weight,
 )
+from onnx_models import noise, parse
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes import tvm_ir
@@ -101,6 +102,43 @@ def test_export_runs_on_stock_tvm(rows, tmp_path, capfd):
     subprocess.run([sys.executable, "-c", SCRIPT.format(loader)], cwd=tmp_path, check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), want)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "precision"),
+    [
+        ("float", 4, "mixed"),
+        pytest.param("float", "n", "mixed", marks=pytest.mark.slow_on_relay),
+        pytest.param("int64", 4, "mixed", marks=pytest.mark.slow),
+        pytest.param("float", 4, "float16", marks=pytest.mark.slow),
+    ],
+)
+def test_an_exported_library_tests_the_ranges_of_its_proofs(dtype, rows, precision, tmp_path):
+    text = f"({dtype}[{rows},8] x0) => (y) {{ f = Cast<to=1>(x0)  h = MatMul(f, w)  y = Tanh(h) }}"
+    x = np.linspace(-3, 2, 32).reshape(4, 8).astype("int64" if dtype == "int64" else F32)
+    options = {"precision": precision, "input_ranges": {"x0": (-3, 2)}, "samples": [{"x0": x}]}
+    model = dp.compile(parse(text, w=noise(8, 8)), **options)
+    model.export(tmp_path / "model.so")
+    library = tvm.runtime.load_module(str(tmp_path / "model.so"))
+
+    def run(x):
+        names = {"tvm": tvm, "library": library, "x": x.astype(model.report.inputs["x0"])}
+        exec(LOADERS["relax" if IR == "relax" else "vm" if rows == "n" else "graph"], names)
+        return names["y"].numpy()
+
+    np.testing.assert_array_equal(run(x), model.run({"x0": x})["y"])
+    for outside in x - 1, x + 1:
+        with pytest.raises(Exception, match="'x0' lies outside its input_ranges entry of -3 to 2"):
+            run(outside)
+
+
+def test_a_module_carries_the_ranges_to_the_kernels():
+    source = parse("(bfloat16[2,8] x) => (y) { y = Mul(x, x) }")
+    module = dp.pipeline(input_ranges={"x": (-1, 1)}, keep_io=True)(dp.from_onnx(source))
+    run = cpu.build(tvm_ir.read(module, with_sizes=True)).run
+    assert np.isnan(run([np.full((2, 8), np.nan, "bfloat16")])[0]).all()
+    with pytest.raises(dp.Error, match="'x' lies outside its input_ranges"):
+        run([np.full((2, 8), 300, "bfloat16")])
 
 
 def test_failed_export_leaves_the_file_as_it_was(library, tmp_path, monkeypatch):

@@ -46,6 +46,17 @@ def test_winograd_lets_no_outlier_out_of_its_windows():
     np.testing.assert_allclose(got, want, rtol=0, atol=5e-6)
 
 
+def test_winograd_gives_the_direct_sum_of_special_values():
+    w, x = noise(64, 64, 3, 3) / 24, noise(1, 64, 14, 16)
+    w[:, 5], w[:, 6, 0] = 0, 0  # an unused channel, and one with an unused row of taps
+    x[0, 5], x[0, 6, 9, 9] = -3e38, 1e30
+    x[0, 0, 2, 2], x[0, 1, 3, 3], x[0, 2, 13, 0], x[0, 3, 0, 15] = np.inf, -np.inf, np.nan, np.inf
+    text = "(float[1,64,14,16] x) => (y) { c = Conv<pads=[1,1,1,1]>(x, w)  y = Tanh(c) }"
+    compiled, got, want = compiled_and_exact(parse(text, w=w), {"x": x})
+    assert any(winograd.suits(node) for node in compiled._final.walk() if node.op == "conv")
+    np.testing.assert_allclose(got, want, rtol=0, atol=5e-6)
+
+
 @pytest.mark.parametrize(
     ("window", "attributes"),
     [

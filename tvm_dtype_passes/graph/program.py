@@ -19,6 +19,7 @@ from .signatures import Signature, Trait, signature
 
 # The attributes that we give an entry.
 OUTPUT_NAMES, CONVERTED_WEIGHTS, PRECISION = "output_names", "converted_weights", "dtype_precision"
+INPUT_RANGES = "input_ranges"
 OBJECT = "object"  # the dtype of a value that is no tensor, or whose type is unknown
 
 Tree: TypeAlias = Any  # a leaf, or a tuple of trees

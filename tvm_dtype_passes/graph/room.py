@@ -2,7 +2,6 @@
 
 import math
 import os
-import resource
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,8 +10,11 @@ from .. import dtypes
 from ..errors import Error
 from .program import Node, Value
 
-_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _MOST_BYTES = 2**50  # far from where a size would wrap round
+try:
+    _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+except AttributeError:  # on Windows, which itself refuses an allocation that it can't back
+    _MEMORY = _MOST_BYTES
 
 
 def require_room(value: Value, *, stored: bool = True) -> None:
@@ -37,5 +39,9 @@ def require_room_for_results(nodes: Iterable[Node]) -> None:
 
 
 def _room() -> int:
+    try:
+        import resource
+    except ImportError:
+        return _MEMORY
     cap, _ = resource.getrlimit(resource.RLIMIT_AS)
     return _MEMORY if cap == resource.RLIM_INFINITY else min(cap, _MEMORY)

@@ -43,7 +43,7 @@ def shelve(program: Program) -> None:
 
 def put_back(value: Value) -> None:
     """Give up the memory that reading this constant, and others of its file, has taken."""
-    if (shelf := _shelf_of(value.constant)) is not None:
+    if (shelf := _shelf_of(value.constant)) is not None and hasattr(mmap, "MADV_DONTNEED"):
         shelf.madvise(mmap.MADV_DONTNEED)
 
 

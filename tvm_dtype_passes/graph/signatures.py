@@ -200,6 +200,8 @@ _row("require", "control", T.GUARD, "i", ())
 _row("guard", "control", T.GUARD, "i", _BOOL)
 # It tests indices against a size, and counts them from the start.
 _row("require_indices", "elementwise", T.NONE)
+# It hands on an input whose numbers lie from `low` to `high`. Only the back end has it.
+_row("require_range", "elementwise", T.NONE)
 # "bind" makes the elements of an int64 vector the values of symbols.
 _row("bind if call", "control", T.NONE, "i")
 

@@ -11,6 +11,7 @@ from ..formats import Narrowing
 from ..graph.plan import Plan
 from ..graph.program import PRECISION, Program, Value
 from ..graph.shelf import collect_if_shelved
+from ..lowering.input_ranges import with_ranges_noted
 from . import advice
 from .bind_params import bind_params
 from .boundary.cast_outputs import cast_outputs, only_floats
@@ -80,6 +81,11 @@ def narrowing_pass(name: str, options: Options) -> Pass:
 
 def narrow(program: Program, options: Options, is_a_pass: bool = False) -> Narrowed:
     """is_a_pass: whether the user gets a module to feed, and no report."""
+    narrowed = _narrow(program, options, is_a_pass)
+    return narrowed._replace(program=with_ranges_noted(narrowed.program, narrowed.ranges))
+
+
+def _narrow(program: Program, options: Options, is_a_pass: bool) -> Narrowed:
     narrowing = options.narrowing
     ranges_by_value(program, options.ranges)  # a wrong name is refused in any case
     if narrowing is None:

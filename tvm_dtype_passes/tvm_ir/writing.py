@@ -11,6 +11,7 @@ from ..graph import dims
 from ..graph.plan import Plan
 from ..graph.program import (
     CONVERTED_WEIGHTS,
+    INPUT_RANGES,
     OUTPUT_NAMES,
     PRECISION,
     Graph,
@@ -34,7 +35,7 @@ OpWriter: TypeAlias = Callable[..., Expr]
 
 def read_attributes(function: Any) -> dict[str, Any]:
     """Those of a function's attributes that we set."""
-    keys = (key for key in (OUTPUT_NAMES, PRECISION) if key in (function.attrs or ()))
+    keys = (key for key in (OUTPUT_NAMES, PRECISION, INPUT_RANGES) if key in (function.attrs or ()))
     found = {key: plain(function.attrs[key]) for key in keys}
     if notes := weight_notes.read_notes(function):
         found[CONVERTED_WEIGHTS] = notes

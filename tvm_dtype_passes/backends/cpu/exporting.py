@@ -6,13 +6,16 @@ import re
 import shutil
 import signal
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+import tvm
+
 from ...errors import Error
 from ...files import replacing, require_folder
-from ...tvm_ir.version import cc
-from .target import differing_platforms
+from ...tvm_ir.version import IR, cc
+from .target import differing_platforms, load_time_check
 
 _LIBRARY_NAME = re.compile(r"\.(so(\.\d+)*|dso|dylib|dll|tar|wasm)$")
 _DONE, _FATAL = "exported", "LLVM ERROR: "
@@ -42,14 +45,22 @@ def _why_no_linker(target: Any) -> str | None:
     return None
 
 
-def write(compiled: Any, path: Path) -> None:
-    """In a child, since LLVM ends the process in which it fails to write."""
+def write(compiled: Any, target: Any, path: Path) -> None:
+    """In a child where the system has those, since LLVM ends a process that fails to write."""
+    check = load_time_check(target)
+
+    def export() -> None:
+        objects = [_assembled(check, target, Path(scratch))] if check else []
+        compiled.export_library(str(draft), addons=objects)
+
     with replacing(path) as draft, tempfile.TemporaryDirectory() as scratch:
+        if not hasattr(os, "fork"):
+            return export()
         reading, writing = os.pipe()
         with open(reading, errors="replace") as messages:
             with open(writing, "w") as stderr:
                 if not (child := os.fork()):
-                    _export_and_exit(compiled, draft, scratch, stderr)
+                    _export_and_exit(export, scratch, stderr)
             lines = []
             try:
                 for line in messages:
@@ -67,13 +78,25 @@ def write(compiled: Any, path: Path) -> None:
             raise Error(f"can't export {path}: {cause}")
 
 
-def _export_and_exit(compiled: Any, draft: Path, scratch: str, stderr: Any) -> NoReturn:
+def _export_and_exit(export: Callable[[], None], scratch: str, stderr: Any) -> NoReturn:
     try:
         os.dup2(stderr.fileno(), 2)
         tempfile.tempdir = scratch  # which the parent removes, however this ends
-        compiled.export_library(str(draft))
+        export()
         print(f"\n{_DONE}", file=stderr, flush=True)
     except Exception as error:
         print(str(error) or repr(error), file=stderr, flush=True)
     finally:
         os._exit(0)
+
+
+def _assembled(text: str, target: Any, folder: Path) -> str:
+    """The path of an object file of this LLVM IR, for any CPU of the target's architecture."""
+    empty = tvm.get_global_func("codegen.LLVMModuleCreate")(str(target), "empty")
+    lines = (empty.get_source if IR == "relay" else empty.inspect_source)("ll").splitlines()
+    layout = [line for line in lines if line.startswith("target ")]
+    source, result = folder / "cpu_check.ll", str(folder / "cpu_check.o")
+    source.write_text("\n".join([*layout, text]))
+    module = tvm.runtime.load_module(str(source))
+    (module.save if IR == "relay" else module.write_to_file)(result, "o")
+    return result

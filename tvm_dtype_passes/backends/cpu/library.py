@@ -66,7 +66,7 @@ class Library:
         exporting.require_exportable(Path(path), self.target)
         with tvm_errors(f"can't export {path}"):
             compiled = self._rebuild() if self._rebuild and self._loaded else self._compiled
-            exporting.write(compiled, Path(path))
+            exporting.write(compiled, self.target, Path(path))
 
 
 def _unload(loaded: list[Entry]) -> None:

@@ -27,11 +27,12 @@ from .use_kernels import kernel_pass, with_kernels
 _DISABLED_PASSES = ["SimplifyExpr", "FoldScaleAxis", "SimplifyExprPostAlterOp"]
 # Op attributes belong to the process, so one build at a time may replace them.
 _OP_REGISTRY = threading.RLock()
-os.register_at_fork(
-    before=_OP_REGISTRY.acquire,
-    after_in_parent=_OP_REGISTRY.release,
-    after_in_child=_OP_REGISTRY.release,
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_OP_REGISTRY.acquire,
+        after_in_parent=_OP_REGISTRY.release,
+        after_in_child=_OP_REGISTRY.release,
+    )
 
 
 def build(program: Program, target: Any) -> Library:

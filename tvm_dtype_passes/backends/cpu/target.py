@@ -2,17 +2,14 @@
 
 from typing import Any
 
+import tvm
 from tvm.target import Target, codegen
 
 from ...errors import Error
+from . import instruction_sets
 from .failures import last_line
 from .fusion.tiles import Cpu
 
-# LLVM lists tuning hints among a CPU's features. These prefixes pick out the instructions.
-_INSTRUCTION_SETS = (
-    *("amx", "avx", "bmi", "f16c", "fma", "gfni", "sse", "xop"),
-    *("bf16", "dotprod", "fullfp16", "i8mm", "sme", "sve"),
-)
 # LLVM's other names for an architecture, and how each system's names begin in a triple.
 _ARCHITECTURES = {"amd64": "x86_64", "x86_64h": "x86_64", "arm64": "aarch64"}
 _SYSTEMS = {
@@ -27,9 +24,20 @@ _SYSTEMS = {
 
 
 def host_target() -> Target:
-    """This machine's CPU by name. Plain "llvm" has no vector or float16 instructions."""
+    """This machine's CPU. Plain "llvm" has no vector or float16 instructions.
+
+    Its name does not tell all: a virtual machine may hide instructions, or have no known name.
+    """
     cpu, triple = codegen.llvm_get_system_cpu(), codegen.llvm_get_system_triple()
-    return Target({"kind": "llvm", "mcpu": str(cpu), "mtriple": str(triple)})
+    named = {"kind": "llvm", "mcpu": str(cpu), "mtriple": str(triple)}
+    implied = _instruction_sets(Target(named))
+    reported = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    changes = sorted(  # "+" comes first, so that it brings back nothing that a "-" took away
+        f"{'+' if has else '-'}{name}"
+        for name, has in reported.items()
+        if name in instruction_sets.NAMES and bool(has) != (name in implied)
+    )
+    return Target(named | ({"mattr": changes} if changes else {}))
 
 
 def parse_target(target: Any) -> Target:
@@ -84,8 +92,13 @@ def _triple(target: Target) -> list[str]:
 
 
 def _instruction_sets(target: Target) -> set[str]:
-    features = map(str, codegen.llvm_get_cpu_features(target))
-    return {name for name in features if name.startswith(_INSTRUCTION_SETS)}
+    return {*map(str, codegen.llvm_get_cpu_features(target))} & instruction_sets.NAMES
+
+
+def load_time_check(target: Target) -> str | None:
+    """LLVM IR that stops a library on a CPU that lacks `target`'s instructions."""
+    system = _system(target) or _system(host_target())
+    return instruction_sets.load_time_check(_instruction_sets(target), architecture(target), system)
 
 
 def vector_unit(target: Target) -> Cpu:

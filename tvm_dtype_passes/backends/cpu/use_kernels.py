@@ -16,6 +16,7 @@ from ...graph.dims import Shape
 from ...graph.program import Graph, Node, Program, Value, name_values
 from ...interrupts import callback
 from ...lowering.empty_tensors import with_empty_sums_filled, without_empty_ops
+from ...lowering.input_ranges import with_ranges_required
 from ...lowering.requirements import (
     requirements_first,
     with_indices_required,
@@ -26,12 +27,12 @@ from ...lowering.requirements import (
 from ...tvm_ir.version import KNOWS_RESULT_SIZES
 from ...tvm_ir.writing import tensor_of, writable
 from .codegen import compile_functions, kernel_function, scan_function, size_vectors
-from .codegen.checks import index_check, size_check
+from .codegen.checks import index_check, range_check, size_check
 from .codegen.code import BFLOAT16_BITS
 from .fusion.concatenation import with_short_concatenations
 from .fusion.expansion import expand, size_vector
 from .fusion.kernel import Launch
-from .fusion.planner import fuse
+from .fusion.planner import ELEMENT_CHECKS, fuse
 from .fusion.rules import has_rule
 from .fusion.scans import Scan, with_scans
 from .fusion.tiles import Cpu
@@ -55,7 +56,8 @@ class Calls(Protocol):
 def with_kernels(program: Program, target: Any, calls: Calls) -> Any:
     """The program as a module that tests its feeds and calls our kernels."""
     caller = _Caller(vector_unit(target), calls)
-    program = with_scans(without_scales(program), caller.fuse_step, caller.scan)
+    program = without_scales(with_ranges_required(program))
+    program = with_scans(program, caller.fuse_step, caller.scan)
     program = _in_simple_ops(program, tests_inputs=not KNOWS_RESULT_SIZES)
     fused = fuse(program, caller.cpu, caller.kernel, caller.checks, _keep)
     module = tvm_ir.write(name_values(fused))
@@ -76,7 +78,7 @@ def _in_simple_ops(program: Program, tests_inputs: bool = False) -> Program:
 
 
 def _stays(node: Node) -> bool:
-    return has_rule(node) or tvm_ir.can_write(node) or node.op == "require_indices"
+    return has_rule(node) or tvm_ir.can_write(node) or node.op in ELEMENT_CHECKS
 
 
 class _Caller:
@@ -123,17 +125,17 @@ class _Caller:
         return flat
 
     def checks(self, nodes: Sequence[Node]) -> None:
-        """For some "require" nodes, or one "require_indices"."""
+        """For some "require" nodes, or for one that tests the elements of a tensor."""
         if nodes[0].op == "require":
             symbols = tuple(sorted(dims.symbols_in([n.attrs["excess"] for n in nodes]), key=str))
             name = self._add("check", size_check(nodes, symbols))
             self._call("guard", name, [], symbols, Value("bool", ()))
             return
-        (node,), size = nodes, (nodes[0].attrs["size"],)
+        (node,) = nodes
+        size = (node.attrs["size"],) if node.op == "require_indices" else ()
         lengths = list(map(len, size_vectors(size, node.output.shape)))
-        self._call(
-            "kernel", self._add("check", index_check(node, lengths)), node.inputs, size, node.output
-        )
+        function = (index_check if size else range_check)(node, lengths)
+        self._call("kernel", self._add("check", function), node.inputs, size, node.output)
 
     def _add(self, kind: str, function: Any) -> str:
         name = f"dtype_passes_{kind}{next(_NUMBERS)}"

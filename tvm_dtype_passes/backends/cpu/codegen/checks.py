@@ -1,13 +1,14 @@
-"""The kernels that test sizes and indices, and stop the model with a message if one is wrong."""
+"""The kernels that test sizes, indices and ranges, and stop the model with a message."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from ....errors import printable
 from ....graph import dims
+from ....graph.dims import Shape
 from ....graph.program import Node
 from ....tvm_ir.version import tir
-from .code import Code, integer, load
+from .code import Code, convert, integer, literal, load
 
 REFUSAL = "The feeds do not fit the model"
 
@@ -34,7 +35,7 @@ def index_check(node: Node, vectors: Sequence[int]) -> Any:
     Its result is the indices, counted from the start.
     """
     code = Code()
-    shape = tuple(dim if isinstance(dim, int) else dims.fresh() for dim in node.output.shape)
+    shape = _any_sizes(node.output.shape)
     indices = code.parameter("int64", shape)
     sizes, *_ = [code.parameter("int64", (length,)) for length in vectors]
     result = code.parameter("int64", shape)
@@ -47,3 +48,27 @@ def index_check(node: Node, vectors: Sequence[int]) -> Any:
         code.require(tir.And(index >= -size, index < size), _message(node, problem))
         code.store(result, place, tir.Select(index < 0, index + size, index))
     return code.function()
+
+
+def range_check(node: Node, vectors: Sequence[int]) -> Any:
+    """A function of an input and of vectors of these lengths, whose result is a copy of it."""
+    code, dtype, shape = Code(), node.output.dtype, _any_sizes(node.output.shape)
+    fed = code.parameter(dtype, shape)
+    for length in vectors:
+        code.parameter("int64", (length,))
+    result, outside = code.parameter(dtype, shape), code.allocate("int32", 1, "outside")
+    name, low, high = (node.attrs[key] for key in ("fed", "low", "high"))
+    lowest, highest = (tir.FloatImm("float64", end) for end in (low, high))
+    code.store(outside, 0, literal(0, "int32"))
+    with code.loop(0, code.size(dims.size(shape))) as place:
+        code.store(result, place, load(fed, place))
+        number = code.let(convert(load(fed, place), "float64"))
+        is_outside = tir.Or(tir.LT(number, lowest), tir.LT(highest, number))
+        code.store(outside, 0, load(outside, 0) | convert(is_outside, "int32"))
+    problem = f"{name!r} lies outside its input_ranges entry of {low:.3g} to {high:.3g}"
+    code.require(tir.EQ(load(outside, 0), literal(0, "int32")), printable(f"{REFUSAL}: {problem}"))
+    return code.function()
+
+
+def _any_sizes(shape: Shape) -> Shape:
+    return tuple(dim if isinstance(dim, int) else dims.fresh() for dim in shape)

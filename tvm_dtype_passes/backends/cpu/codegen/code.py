@@ -62,6 +62,18 @@ def instruction(name: str, result: str, *operands: Expr) -> Expr:
     return tir.call_llvm_pure_intrin(result, name, *counts, *operands)
 
 
+def any_lane(truths: Expr) -> Expr:
+    if lanes_of(truths) == 1:
+        return truths
+    return tir.NE(reduce_lanes("or", convert(truths, "int8")), literal(0, "int8"))
+
+
+def reduce_lanes(name: str, vector: Expr) -> Expr:
+    counts = [tir.const(1, "uint32")] if IR == "relay" else []
+    dtype = type_of(vector).partition("x")[0]
+    return tir.call_llvm_pure_intrin(dtype, f"llvm.vector.reduce.{name}", *counts, vector)
+
+
 def literal(number: float, dtype: str, lanes: int = 1) -> Expr:
     if dtypes.is_float(dtype):
         return splat(tir.FloatImm("float32", float(np.float32(number))), lanes)

@@ -9,9 +9,9 @@ from ....graph import dims
 from ....graph.dims import Dim
 from ....tvm_ir.version import tir
 from ..fusion import terms
-from ..fusion.terms import Apply, Axes, Gather, Index, Load, Scalar, Term
+from ..fusion.terms import Apply, Axes, Gather, Index, Load, Scalar, Shortcut, Term
 from ..fusion.tiles import Cpu
-from .code import Code, Expr, convert, integer, lanes_of, literal, load, splat
+from .code import Code, Expr, any_lane, convert, integer, lanes_of, literal, load, splat
 from .functions import FUNCTIONS
 
 # Their result on float16 needs no rounding.
@@ -105,13 +105,16 @@ class Emitter:
     def evaluate(self, root: Term, point: Point, known: Known) -> Expr:
         """A float16 is held as a float32, and rounded after each op as NumPy rounds it."""
         values: dict[Term, Expr] = {}
-        for term in terms.walk(root, known=known):
+        shortcuts = [term for term in terms.walk(root, known=known) if isinstance(term, Shortcut)]
+        for term in terms.walk(root, known=[*known, *shortcuts]):
             if term in known:
                 value = splat(known[term](point), point.lanes)
             elif isinstance(term, Load):
                 value = self._load(term, point)
             elif isinstance(term, Gather):
                 value = self._gather(term, point)
+            elif isinstance(term, Shortcut):
+                value = self._shortcut(term, point)
             elif isinstance(term, Scalar):
                 value = splat(self._scalar(term), point.lanes)
             else:
@@ -119,6 +122,17 @@ class Emitter:
                 value = self._apply(term, [values[operand] for operand in term.operands])
             values[term] = self.code.let(value)
         return values[root]
+
+    def _shortcut(self, term: Shortcut, point: Point) -> Expr:
+        code, lanes, (quick, is_wrong, summand) = self.code, point.lanes, term.operands
+        value, total = self.evaluate(quick, point, {}), code.allocate("float32", lanes, "total")
+        wrong = self.evaluate(is_wrong, point, {quick: lambda _: value})
+        code.store(total, 0, value)
+        with code.when(any_lane(wrong)):
+            code.store(total, 0, literal(0, "float32", lanes))
+            for inner in self.points(point, term.axes, vectorize=False):
+                code.store(total, 0, load(total, 0, lanes) + self.evaluate(summand, inner, {}))
+        return load(total, 0, lanes)
 
     def _scalar(self, term: Scalar) -> Expr:
         if isinstance(term.number, int | float):

@@ -25,11 +25,12 @@ from .tiles import Cpu
 
 # Emits the nodes that call a kernel.
 Call = Callable[[Launch], None]
-# Emits the nodes that test some needs, or one tensor of indices.
+# Emits the nodes that test some needs, or the elements of one tensor.
 Check = Callable[[Sequence[Node]], None]
 # Makes a constant of an array, which is not used again.
 Keep = Callable[[np.ndarray], Value]
 
+ELEMENT_CHECKS = ("require_indices", "require_range")
 _MOST_NODES = 96  # in one kernel
 
 
@@ -65,7 +66,7 @@ def _emit(steps: Sequence[Node | Launch], call: Call, check: Check) -> None:
             needs = []
         if isinstance(step, Launch):
             call(step)
-        elif step and step.op == "require_indices":
+        elif step and step.op in ELEMENT_CHECKS:
             check([step])
         elif step:
             append(step)

@@ -134,6 +134,13 @@ class Reduce(Term):
     axes: Axes
 
 
+@dataclass(frozen=True, eq=False)
+class Shortcut(Term):
+    """The sum of its third operand over `axes`, which its first is, unless its second is true."""
+
+    axes: Axes
+
+
 class Coding(NamedTuple):
     """How quantized weights lie in rows of int32.
 

@@ -3,8 +3,12 @@
 Sums and differences of a 4x4 patch of the input are multiplied by 16 matrices that follow from the
 weights, and sums and differences of those products give 2x2 outputs. An output depends only on its
 own window, so a NaN spreads no further than it should. Larger tiles lack that, and round far more.
+
+The differences make NaN of an infinity, and a huge input that a zero weight should hide does not
+cancel exactly. So an output that is not finite, or tiny beside its terms, is summed directly.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +23,13 @@ from ....graph.dims import Shape
 from ....graph.program import Node, Value
 from . import lazy, terms
 from .lazy import Lazy, Lookup
-from .terms import Apply, Axes, Gather, Index, Load, Scalar, Term, cast
+from .terms import Apply, Axes, Gather, Index, Load, Scalar, Shortcut, Term, cast
 from .terms import coordinate as along
 
 _FEWEST_CHANNELS = 64
 _FEWEST_PATCHES = 48  # with fewer, reading the larger weights costs what the arithmetic saves
-_MOST_ZEROS = 0.05  # a zero weight should hide a huge input, and here it would not
+_MOST_ZEROS = 0.05  # with more, many outputs would be zero, and be summed directly
+_MOST_CANCELLATION = 2.0**16
 # Each of the four lines of a transformed patch is one line of the input, plus or minus another.
 _FIRST, _SECOND, _SIGNS = [0, 1, 2, 1], [2, 2, 1, 3], [-1, 1, -1, -1]
 _FROM_WEIGHTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
@@ -102,16 +107,32 @@ def conv(node: Node, lookup: Lookup, multiply: Multiply) -> Lazy | None:
 
     def folded(a: Term, b: Term, c: Term, axis: int) -> Term:
         """a + b + c for the first of two outputs, and a - b - c for the second."""
-        return _plus(a, _table([1, -1], "float32", axis), Apply("float32", "add", operands=(b, c)))
+        return _plus(a, _table([1, -1], "float32", axis), _apply("add", b, c))
 
     a, b, c = (folded(product(row, 0), product(row, 1), product(row, 2), 5) for row in range(3))
-    return Lazy(
-        (count, outputs, rows, 2, columns, 2), folded(a, b, c, 3), Patches((0, 2, 3, 4, 5, 1))
-    )
+    quick = folded(a, b, c, 3)
+    sizes = (_apply("abs", product(row, column)) for row in range(3) for column in range(3))
+    least = _apply("multiply", _apply("abs", quick), Scalar("float32", _MOST_CANCELLATION))
+    margin = _apply("subtract", least, functools.reduce(functools.partial(_apply, "add"), sizes))
+    is_sound = Apply("bool", "greater_equal", operands=(margin, Scalar("float32", 0)))
+    is_wrong = Apply("bool", "logical_not", operands=(is_sound,))
+
+    taps = ((-3, 3), (-2, 3), (-1, inputs))
+    window = {0: along(0, count), 1: along(-1, inputs)}
+    window |= {2: Index.of({2: 2, 3: 1, -3: 1}), 3: Index.of({4: 2, 5: 1, -2: 1})}
+    w = lazy.rename(lazy.unanchored(lookup, node.inputs[1]), [1, -1, -3, -2])
+    w = terms.stage(terms.as_load(w) or w, (*taps, (1, outputs)))
+    summand = _apply("multiply", terms.substitute(x, window), cast(w, "float32"))
+    result = Shortcut("float32", taps, operands=(quick, is_wrong, summand))
+    return Lazy((count, outputs, rows, 2, columns, 2), result, Patches((0, 2, 3, 4, 5, 1)))
+
+
+def _apply(op: str, *operands: Term) -> Term:
+    return Apply("float32", op, operands=operands)
 
 
 def _plus(a: Term, sign: Term, b: Term) -> Term:
-    return Apply("float32", "add", operands=(a, Apply("float32", "multiply", operands=(sign, b))))
+    return _apply("add", a, _apply("multiply", sign, b))
 
 
 def _table(numbers: Any, dtype: str, axis: int) -> Term:
