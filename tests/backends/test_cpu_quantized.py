@@ -166,7 +166,7 @@ def test_the_largest_integers_do_not_saturate(dtype):
 
 @pytest.mark.parametrize(
     "name, instruction",
-    [("haswell", "vpmaddubsw"), ("skylake-avx512", "vpmaddubsw"), ("cascadelake", "vpdpwssd")],
+    [("haswell", "vpmaddubsw"), ("skylake-avx512", "vpmaddubsw"), ("cascadelake", "vpdpbusd")],
 )
 def test_the_instructions_of_other_cpus(name, instruction):
     def layer(x):

@@ -14,6 +14,7 @@ import numpy as np
 from .. import dtypes
 from ..analysis import intervals
 from ..analysis.simulation import Storage
+from ..backends.cpu.fusion import block_scales
 from ..errors import Error
 from ..formats import FLOAT32, FORMATS, with_bits
 from ..graph import products
@@ -70,6 +71,8 @@ class _Noise:
                 self._rounded(value, array, bits) if self._bits(value) > bits else array
                 for value, array in zip(node.inputs, arrays)
             ]
+        if node.kind == "product" and self._is_narrow(node):
+            arrays = [self._in_blocks(node, dtypes.widen(arrays[0])), *arrays[1:]]
         if not (_has_steps(node) and arrays and node.inputs[0].dtype in FORMATS):
             return arrays
         # The roundings inside an op are as if its operand were a little off. Terms may cancel.
@@ -78,6 +81,22 @@ class _Noise:
         errors = (self.rng.random(arrays[at].shape, "float32") - 0.5) * 2.0 ** (1 - bits)
         x = dtypes.widen(arrays[at])
         return [*arrays[:at], np.where(np.isfinite(x), x + x * errors, x), *arrays[at + 1 :]]
+
+    def _is_narrow(self, product: Node) -> bool:
+        """Whether the plan gives it operands of 16 bits."""
+        held = {
+            self.storage.operands_of(product) or self.storage.dtypes.get(x.name)
+            for x in product.inputs
+        }
+        return held <= {*dtypes.HALVES}
+
+    def _in_blocks(self, product: Node, x: np.ndarray) -> np.ndarray:
+        """The kernels may round each row again, to integers. The weights' error is less."""
+        depth = products.term_count(product)
+        if not (isinstance(depth, int)):
+            return x
+        step = block_scales.rounding_of(x, products.inner_axis(product, 0), depth)
+        return x + step * (self.rng.random(x.shape, "float32") - 0.5) * 2**_MARGIN
 
     def _bits(self, value: Value) -> int:
         return FORMATS.get(self.storage.dtype_of(value), FORMATS["float64"]).bits

@@ -19,7 +19,7 @@ from .signatures import Signature, Trait, signature
 
 # The attributes that we give an entry.
 OUTPUT_NAMES, CONVERTED_WEIGHTS, PRECISION = "output_names", "converted_weights", "dtype_precision"
-INPUT_RANGES = "input_ranges"
+INPUT_RANGES, NARROWED = "input_ranges", "dtype_narrowed"
 OBJECT = "object"  # the dtype of a value that is no tensor, or whose type is unknown
 
 Tree: TypeAlias = Any  # a leaf, or a tuple of trees
@@ -129,6 +129,7 @@ class Node:
     pinned: bool = False  # its operands' dtypes cannot change, as those of a call_tir cannot
     pure: bool = True
     drops_nan: bool = False  # it was built by hand, and loses a NaN just as TVM's op does
+    has_rounded_operands: bool = False  # of a product, which a kernel may then round as much again
 
     def __post_init__(self) -> None:
         for output in self.outputs:

@@ -9,7 +9,7 @@ from ..analysis.simulation import Storage
 from ..analysis.verdicts import Decision
 from ..formats import Narrowing
 from ..graph.plan import Plan
-from ..graph.program import PRECISION, Program, Value
+from ..graph.program import NARROWED, PRECISION, Program, Value
 from ..graph.shelf import collect_if_shelved
 from ..lowering.input_ranges import with_ranges_noted
 from . import advice
@@ -82,7 +82,11 @@ def narrowing_pass(name: str, options: Options) -> Pass:
 def narrow(program: Program, options: Options, is_a_pass: bool = False) -> Narrowed:
     """is_a_pass: whether the user gets a module to feed, and no report."""
     narrowed = _narrow(program, options, is_a_pass)
-    return narrowed._replace(program=with_ranges_noted(narrowed.program, narrowed.ranges))
+    program = with_ranges_noted(narrowed.program, narrowed.ranges)
+    if any(product.operands != "float32" for product in narrowed.products):
+        for graph in program.entry_graphs():
+            graph.attributes[NARROWED] = "1"
+    return narrowed._replace(program=program)
 
 
 def _narrow(program: Program, options: Options, is_a_pass: bool) -> Narrowed:

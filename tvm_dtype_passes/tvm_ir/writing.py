@@ -12,6 +12,7 @@ from ..graph.plan import Plan
 from ..graph.program import (
     CONVERTED_WEIGHTS,
     INPUT_RANGES,
+    NARROWED,
     OUTPUT_NAMES,
     PRECISION,
     Graph,
@@ -35,7 +36,11 @@ OpWriter: TypeAlias = Callable[..., Expr]
 
 def read_attributes(function: Any) -> dict[str, Any]:
     """Those of a function's attributes that we set."""
-    keys = (key for key in (OUTPUT_NAMES, PRECISION, INPUT_RANGES) if key in (function.attrs or ()))
+    keys = (
+        key
+        for key in (OUTPUT_NAMES, PRECISION, INPUT_RANGES, NARROWED)
+        if key in (function.attrs or ())
+    )
     found = {key: plain(function.attrs[key]) for key in keys}
     if notes := weight_notes.read_notes(function):
         found[CONVERTED_WEIGHTS] = notes

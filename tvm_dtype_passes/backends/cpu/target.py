@@ -8,8 +8,15 @@ from tvm.target import Target, codegen
 from ...errors import Error
 from . import instruction_sets
 from .failures import last_line
+from .fusion.terms import Dot
 from .fusion.tiles import Cpu
 
+# By lanes. Each multiplies neighbours two by two, and adds up the two products in twice the width.
+_MULTIPLY_AND_ADD = {
+    8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+}
+_WITH_ONE_INTEGER_MULTIPLIER = ("bdver4", "znver1", "znver2", "haswell", "broadwell")
 # LLVM's other names for an architecture, and how each system's names begin in a triple.
 _ARCHITECTURES = {"amd64": "x86_64", "x86_64h": "x86_64", "arm64": "aarch64"}
 _SYSTEMS = {
@@ -104,13 +111,30 @@ def load_time_check(target: Target) -> str | None:
 def vector_unit(target: Target) -> Cpu:
     instructions = _instruction_sets(target)
     if "avx512f" in instructions:
-        lanes, registers, pairs = 16, 32, "avx512bw" in instructions
+        lanes, registers = 16, 32
     elif "avx" in instructions:
-        lanes, registers, pairs = 8, 16, "avx2" in instructions
+        lanes, registers = 8, 16
     else:
-        lanes, pairs = 4, architecture(target) == "x86_64"
-        registers = 32 if architecture(target) == "aarch64" else 16
-    # With VNNI, LLVM merges the addition into the product of pairs, which then wins.
-    has_vnni = not instructions.isdisjoint({"avxvnni", "avx512vnni"})
-    in_bytes = pairs and lanes > 4 and not has_vnni
-    return Cpu(lanes, registers, pairs, in_bytes, architecture(target) not in ("x86_64", "aarch64"))
+        lanes, registers = 4, 32 if architecture(target) == "aarch64" else 16
+    dots = _dots(instructions, lanes, target) if architecture(target) == "x86_64" else ()
+    return Cpu(lanes, registers, dots, architecture(target) not in ("x86_64", "aarch64"))
+
+
+def _dots(instructions: set[str], lanes: int, target: Target) -> tuple[Dot, ...]:
+    if ("avx512vnni" if lanes == 16 else "avxvnni") in instructions:
+        prefix = "" if lanes == 16 else "{vex} "
+        return (
+            Dot("uint8", "int8", f"{prefix}vpdpbusd"),
+            Dot("int16", "int16", f"{prefix}vpdpwssd", outruns_floats=True),
+        )
+    if lanes == 4:
+        return (Dot("int16", "int16", intrinsics=("llvm.x86.sse2.pmadd.wd",)),)
+    if ("avx512bw" if lanes == 16 else "avx2") not in instructions:
+        return ()
+    of_bytes, of_pairs = _MULTIPLY_AND_ADD[lanes]
+    # The addition needs a unit beside the multipliers, which AVX-512 lacks.
+    is_quick = lanes == 8 and str(target.attrs.get("mcpu")) not in _WITH_ONE_INTEGER_MULTIPLIER
+    return (
+        Dot("uint8", "int8", intrinsics=(of_bytes, of_pairs), largest=64),
+        Dot("int16", "int16", intrinsics=(of_pairs,), outruns_floats=is_quick),
+    )

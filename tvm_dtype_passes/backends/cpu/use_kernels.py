@@ -29,6 +29,7 @@ from ...tvm_ir.writing import tensor_of, writable
 from .codegen import compile_functions, kernel_function, scan_function, size_vectors
 from .codegen.checks import index_check, range_check, size_check
 from .codegen.code import BFLOAT16_BITS
+from .fusion.block_scales import mark_narrow_products
 from .fusion.concatenation import with_short_concatenations
 from .fusion.expansion import expand, size_vector
 from .fusion.kernel import Launch
@@ -56,6 +57,7 @@ class Calls(Protocol):
 def with_kernels(program: Program, target: Any, calls: Calls) -> Any:
     """The program as a module that tests its feeds and calls our kernels."""
     caller = _Caller(vector_unit(target), calls)
+    mark_narrow_products(program)
     program = without_scales(with_ranges_required(program))
     program = with_scans(program, caller.fuse_step, caller.scan)
     program = _in_simple_ops(program, tests_inputs=not KNOWS_RESULT_SIZES)

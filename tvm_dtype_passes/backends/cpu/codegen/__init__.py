@@ -1,8 +1,8 @@
 """Turns each kernel's terms into vector loops in TIR, and those into machine code.
 
 Start at `kernel_function` below. `product_loops.py` writes products, and `elementwise_loops.py`
-the rest. `quantized_loops.py` and `attention_loops.py` vary the products, and `checks.py` has the
-kernels that test sizes and indices.
+the rest. `block_scaled_loops.py`, `quantized_loops.py` and `attention_loops.py` vary the products,
+and `checks.py` has the kernels that test sizes, indices and ranges.
 """
 
 import functools
@@ -20,6 +20,7 @@ from ..fusion.scans import Scan
 from ..fusion.terms import Blockwise, Product, walk
 from ..fusion.tiles import Cpu
 from .attention_loops import AttentionLoops
+from .block_scaled_loops import BlockScaledLoops
 from .code import Code, load
 from .elementwise_loops import write_rows
 from .points import Emitter
@@ -95,4 +96,6 @@ def _loops_for(product: Product) -> type[ProductLoops]:
         return AttentionLoops
     if product.coding:
         return CodedLoops
-    return ProductLoops if product.operands[0].dtype == product.dtype else IntegerLoops
+    if product.dot:
+        return IntegerLoops if product.dtype == "int32" else BlockScaledLoops
+    return ProductLoops

@@ -176,11 +176,17 @@ def _reduce(
         if long_sum:
             long_sum.count_a_term()
     total = long_sum.total() if long_sum else code.let(load(partial, 0, lanes))
-    while along_row and (half := lanes_of(total) // 2):
-        halves = (tir.Shuffle([total], list(range(start, start + half))) for start in (0, half))
-        total = code.let(combine(*map(code.let, halves)))
+    total = across_lanes(code, reduction.op, total) if along_row else total
     total = code.let(convert(total, "float32"))
     return {**found, reduction: lambda _: total}
+
+
+def across_lanes(code: Code, op: str, vector: Expr) -> Expr:
+    vector = code.let(vector)
+    while half := lanes_of(vector) // 2:
+        halves = (tir.Shuffle([vector], list(range(start, start + half))) for start in (0, half))
+        vector = code.let(FUNCTIONS[op](code, *map(code.let, halves)))
+    return vector
 
 
 class _LongSum:

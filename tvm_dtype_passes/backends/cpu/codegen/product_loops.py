@@ -160,16 +160,19 @@ class ProductLoops:
         return Block(array, corner, item, point, first, rows, tiles)
 
     def _widen(self, block: Block) -> None:
+        if not self.in_place:
+            with self.code.loop(0, block.rows) as row:
+                self._widen_row(block, row)
+
+    def _widen_row(self, block: Block, row: Expr) -> None:
         if self.in_place:
             return
         emitter, operand = self.emitter, self.product.operands[0]
         indexes, within = terms.indexes(terms.walk(operand)), Index.dense(self.product.depth)
-        with self.code.loop(0, block.rows) as row:
-            place = emitter.unravel(block.first + row, merge_axes(self.rows, indexes))
-            depth = merge_axes(self.product.depth, indexes)
-            for point in emitter.points(block.point.at(place), depth):
-                position = row * self.pitch + emitter.position(within, point)
-                self.code.store(block.array, position, emitter.evaluate(operand, point, {}))
+        place = emitter.unravel(block.first + row, merge_axes(self.rows, indexes))
+        for point in emitter.points(block.point.at(place), merge_axes(self.product.depth, indexes)):
+            position = row * self.pitch + emitter.position(within, point)
+            self.code.store(block.array, position, emitter.evaluate(operand, point, {}))
 
     def _tasks(self, block: Block, begin: Expr, end: Expr, room: Room) -> None:
         code, height, (_, slabs, sums, slots) = self.code, self.height, room
@@ -264,15 +267,24 @@ class ProductLoops:
             with code.loop(length * _STREAMS, count) as step:
                 yield [step]
             return
-        # While the tiles of a block work on one panel, they fetch the next between them.
-        fetchers = max(min(self.emitter.cpu.plan_for(rows), _FETCHING_ROWS) // self.height, 1)
-        share = -(-self.width * self.span // fetchers)
-        following = panel + self.depth * self.width
+        for step in self._fetching(tile, panel, count, self.span):
+            yield [step]
+
+    def _fetching(self, tile: Tile, panel: Expr, count: Expr, span: int) -> Iterator[Expr]:
+        """While the tiles of a block work on part of a panel, they fetch the next between them."""
+        code, rows = self.code, self.emitter.cpu.plan_for(volume(self.rows))
+        fetchers = max(min(rows, _FETCHING_ROWS) // self.height, 1)
+        share = -(-self.width * span // fetchers)
+        following = panel + self._following(count * span)
         ahead = code.let(following + tir.min(tile.number, fetchers - 1) * share * count)
         with code.loop(0, count) as step:
             for offset in range(0, share, _LINE // np.dtype(self.panels.dtype).itemsize):
                 code.prefetch(self.array, ahead + step * share + offset)
-            yield [step]
+            yield step
+
+    def _following(self, count: Expr) -> Expr:
+        """How far after `count` rows of a panel those start that come next."""
+        return self.depth * self.width
 
     def _finish(self, tile: Tile, count: Expr) -> None:
         """Compute and store the kernel's result from a tile of sums."""

@@ -6,17 +6,11 @@ from typing import Any
 from ....tvm_ir.version import tir
 from ..fusion.terms import Coding, Piece, Product
 from ..fusion.tiles import FEW_ROWS
-from .code import Expr, convert, instruction, integer, literal, load, reinterpret, splat
+from . import dots
+from .code import Expr, convert, integer, literal, load, reinterpret, splat
 from .points import Emitter
 from .product_loops import ProductLoops, Room, Tile
 
-# By lanes. Each multiplies neighbours two by two, and adds up the two products in twice the width.
-_MULTIPLY_BYTES = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
-_MULTIPLY_PAIRS = {
-    4: "llvm.x86.sse2.pmadd.wd",
-    8: "llvm.x86.avx2.pmadd.wd",
-    16: "llvm.x86.avx512.pmaddw.d.512",
-}
 _CHAINS = 4  # sums that do not wait for each other
 _AHEAD = 512  # words
 _WORDS_IN_A_LINE = 16
@@ -27,32 +21,24 @@ class IntegerLoops(ProductLoops):
 
     def __init__(self, emitter: Emitter, piece: Piece, product: Product) -> None:
         super().__init__(emitter, piece, product)
-        self.span = 2 if product.operands[0].dtype == "int16" else 4
+        assert product.dot
+        self.dot, self.span = product.dot, product.dot.span
 
     def _multiply(self, tile: Tile, rows: list[Expr], first: Expr, last: Expr) -> None:
         ends = (tir.truncdiv(at + self.span - 1, self.span) * self.span for at in (first, last))
-        super()._multiply(tile, rows, *ends)
+        with dots.declared(self.code, self.dot, self.emitter.cpu.lanes):
+            super()._multiply(tile, rows, *ends)
 
     def _steps(self, tile: Tile, height: int, panel: Expr, count: Expr) -> Iterator[list[Expr]]:
         for steps in super()._steps(tile, height, panel, tir.truncdiv(count, self.span)):
             yield [step * self.span for step in steps]
 
     def _step(self, tile: Tile, right: Expr, lefts: list[Expr], totals: list[Any]) -> None:
-        code, lanes, span, cells = self.code, self.emitter.cpu.lanes, self.span, iter(totals)
-        dtype, starts = f"int{32 // span}", range(0, span * self.width, span * lanes)
-        factors = [
-            code.let(convert(load(self.array, right + at, span * lanes), dtype)) for at in starts
-        ]
-        for left in lefts:
-            word = splat(tir.reinterpret("int32", load(tile.block.array, left, span)), lanes)
-            elements = code.let(tir.reinterpret(f"{dtype}x{span * lanes}", word))
-            for factor, cell in zip(factors, cells):
-                operands = elements, factor
-                if span == 4:
-                    halves = instruction(_MULTIPLY_BYTES[lanes], f"int16x{2 * lanes}", *operands)
-                    operands = halves, literal(1, "int16", 2 * lanes)
-                sums = instruction(_MULTIPLY_PAIRS[lanes], f"int32x{lanes}", *operands)
-                code.store(cell, 0, load(cell, 0, lanes) + sums)
+        length = self.span * self.emitter.cpu.lanes
+        starts = range(0, self.span * self.width, length)
+        rights = [load(self.array, right + at, length) for at in starts]
+        elements = [load(tile.block.array, left, self.span) for left in lefts]
+        dots.add_products(self.code, self.dot, elements, rights, totals)
 
 
 class CodedLoops(ProductLoops):

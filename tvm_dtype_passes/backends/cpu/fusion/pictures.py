@@ -86,6 +86,7 @@ def conv_transpose(node: Node, x: Value, weight: Value) -> Value | list[Value]:
     padding = tuple((n - 1, length - size) for n, length, size in zip(taps, lengths, x.shape[2:]))
     ones = {"strides": (1,) * rank, "dilation": (1,) * rank, "dtype": node.output.dtype}
     y = op.conv(x, reshape(kernels, (-1, inputs, *taps)), padding=padding, **ones)
+    y.producer.has_rounded_operands = node.has_rounded_operands
     y = reshape(permute(y, [0, *range(2, 2 + rank), 1]), (x.shape[0], *lengths, *strides, outputs))
     y = permute(
         y, [0, *(1 + axis + side for axis in range(rank) for side in (0, rank)), y.rank - 1]

@@ -11,16 +11,14 @@ import numpy as np
 from ....graph import dims
 from ....graph.dims import Dim, Shape
 from ....graph.program import Node, Value
-from . import lazy, terms, winograd
+from . import block_scales, lazy, terms, winograd
 from .lazy import Lazy, Lookup
-from .terms import Apply, Axes, Buffer, Index, Load, Piece, Product, Reduce, Scalar, Term, cast
+from .terms import Apply, Axes, Buffer, Dot, Index, Load, Piece, Product, Reduce, Scalar, Term, cast
 from .terms import coordinate as along
 from .tiles import Cpu
 
 _LANE = -100  # the axis across a panel, clear of those of any window
 _IN_STEP = -101  # across the integers that a lane multiplies at a time
-_SMALL_BYTE = 64  # two products of such a weight and a uint8 do not saturate an int16
-_SHORT = {"int8", "uint8", "int16"}
 _FEW_USES = 4
 _FEW_CHANNELS = 16  # with fewer, a test for the border at each tap costs more than padding does
 
@@ -238,32 +236,49 @@ def _product(
     column: int,
     depth: Axes,
     cpu: Cpu,
+    may_round: bool = True,
 ) -> Lazy:
     dtype = "int32" if node.output.dtype == "int32" else "float32"
     spanned = {axis for index in terms.indexes(terms.walk(b)) for axis, _ in index.steps}
     others = [(axis, size) for axis, size in enumerate(space) if axis != column]
     batch = tuple(pair for pair in others if pair[0] in spanned)
     rows = tuple(pair for pair in others if pair[0] not in spanned)
-    span, held = _step(a, b, depth[-1][1], cpu) or (1, dtype)
-    planned = cpu.plan_for(terms.volume(rows))
-    tile = cpu.tile(planned, terms.estimate(space[column]), spare=span // 2)
+    dot = _dot(a, b, depth[-1][1], cpu) if dtype == "int32" else None
+    span, held = (dot.span, dot.left) if dot else (1, dtype)
+    count, columns = terms.volume(rows), (column, space[column])
+    tile = cpu.tile(cpu.plan_for(count), terms.estimate(space[column]), _spare(dot))
     # Weights stay as narrow as they are; what is packed at run time is widened just once.
     packed = (terms.as_load(b) or b) if _is_fixed(b) else cast(b, held)
-    panels = _panels(packed, batch, (column, space[column]), depth, tile[1], span)
-    row_axes = tuple(axis for axis, _ in rows)
-    operands = cast(a, held), panels
-    product = Product(dtype, row_axes, column, depth, tile, operands=operands)
+    scales: tuple[Term, ...] = ()
+    quick = next((dot for dot in cpu.dots if dot.outruns_floats), None)
+    may_convert = quick and may_round and node.has_rounded_operands and _is_fixed(b)
+    if may_convert and block_scales.suits(count, space[column], terms.volume(depth)):
+        assert isinstance(packed, Load)
+        own = cpu.tile(cpu.plan_for(count), space[column], _spare(quick))
+        if table := block_scales.scales_of(packed, batch, columns, depth, own[1]):
+            dot, tile, scales = quick, own, (table,)
+    operands = cast(a, held), _panels(packed, batch, columns, depth, tile[1], span), *scales
+    product = Product(dtype, tuple(dict(rows)), column, depth, tile, dot=dot, operands=operands)
     return Lazy(space, cast(product, node.output.dtype), product)
 
 
-def _step(a: Term, b: Term, depth: Dim, cpu: Cpu) -> tuple[int, str] | None:
-    """How many integers a lane can multiply at a time, and the dtype that `a` needs for that."""
-    if cpu.multiplies_bytes and (a.dtype, b.dtype) == ("uint8", "int8") and depth % 4 == 0:
-        weights = b.source.constant if _is_fixed(b) else None  # type: ignore[attr-defined]
-        if weights is not None and -_SMALL_BYTE <= weights.min() <= weights.max() <= _SMALL_BYTE:
-            return 4, "uint8"
-    in_pairs = cpu.multiplies_pairs and {a.dtype, b.dtype} <= _SHORT and depth % 2 == 0
-    return (2, "int16") if in_pairs else None
+def _dot(a: Term, b: Term, depth: Dim, cpu: Cpu) -> Dot | None:
+    """The quickest instruction that multiplies these integers exactly."""
+
+    def suits(dot: Dot) -> bool:
+        holds = np.can_cast(a.dtype, dot.left) and np.can_cast(b.dtype, dot.right)
+        if not (holds and depth % dot.span == 0):
+            return False
+        if not _is_fixed(b):  # it is packed in the first operand's dtype
+            return dot.left == dot.right
+        weights: Any = terms.as_load(b).source.constant  # type: ignore[union-attr]
+        return bool(-dot.largest <= weights.min() <= weights.max() <= dot.largest)
+
+    return next(filter(suits, cpu.dots), None)
+
+
+def _spare(dot: Dot | None) -> int:
+    return len(dot.intrinsics) if dot else 0
 
 
 def _is_fixed(term: Term) -> bool:

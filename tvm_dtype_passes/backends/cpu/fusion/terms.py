@@ -6,6 +6,7 @@ Axes below 0 exist only inside a sum, as a window's do or a product's depth.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -141,6 +142,28 @@ class Shortcut(Term):
     axes: Axes
 
 
+class Dot(NamedTuple):
+    """An instruction that adds to each int32 lane the products of the integers in two others.
+
+    assembly: its name, if it is one instruction. Otherwise each of `intrinsics` halves the number
+        of terms, and an addition follows.
+    largest: the largest weight with which it does not saturate.
+    outruns_floats: whether it is worth converting floats for.
+    """
+
+    left: str
+    right: str
+    assembly: str = ""
+    intrinsics: tuple[str, ...] = ()
+    largest: float = math.inf
+    outruns_floats: bool = False
+
+    @property
+    def span(self) -> int:
+        """The products in a lane."""
+        return 2 if self.left == "int16" else 4
+
+
 class Coding(NamedTuple):
     """How quantized weights lie in rows of int32.
 
@@ -172,8 +195,8 @@ class Product(Term):
     The first does not depend on `column`, and the second not on `rows`. The second is the start
     of a panel, which holds depth by `tile[1]` elements; its `column` axis counts panels. One that
     is read where it lies, and not packed, has a step for the depth too.
-    If the first is narrower than 32 bits, a panel has as many of a column's elements side by side
-    as would fill those.
+    With a `dot` on integers, a panel has `dot.span` of a column's elements side by side. With one
+    on floats, a third operand is the start of the panel's scales, as in `block_scales.py`.
     """
 
     rows: tuple[int, ...]
@@ -181,6 +204,7 @@ class Product(Term):
     depth: Axes
     tile: tuple[int, int]
     coding: Coding | None = None  # of the panels, if they are quantized
+    dot: Dot | None = None
 
     def rows_of(self, piece: Piece) -> Axes:
         return tuple(pair for pair in piece.axes if pair[0] in self.rows)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ....graph.dims import Dim
-from .terms import estimate
+from .terms import Dot, estimate
 
 _SUMS_IN_FLIGHT = 8  # two multiply-add units, each four cycles deep
 FEW_ROWS = 2  # with no more, a product waits for memory and not for arithmetic
@@ -14,8 +14,7 @@ _TALLEST = 12  # each row needs an address of its own
 class Cpu:
     lanes: int  # 32-bit elements in a vector register
     registers: int
-    multiplies_pairs: bool = False  # one instruction gives a lane two products of int16, added up
-    multiplies_bytes: bool = False  # four products of bytes at a step are quicker still
+    dots: tuple[Dot, ...] = ()  # the quickest first
     may_lack_atomics: bool = False  # LLVM would then call a library that nothing links
 
     @property

@@ -17,25 +17,29 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from .... import dtypes
 from ....graph import dims
 from ....graph.builder import constant
 from ....graph.dims import Shape
 from ....graph.program import Node, Value
 from . import lazy, terms
+from .block_scales import IGNORED, MOST_SHARE
 from .lazy import Lazy, Lookup
-from .terms import Apply, Axes, Gather, Index, Load, Scalar, Shortcut, Term, cast
+from .terms import Apply, Gather, Index, Load, Scalar, Shortcut, Term, cast
 from .terms import coordinate as along
 
 _FEWEST_CHANNELS = 64
 _FEWEST_PATCHES = 48  # with fewer, reading the larger weights costs what the arithmetic saves
 _MOST_ZEROS = 0.05  # with more, many outputs would be zero, and be summed directly
+_WEAKEST_TAP = 0.2
 _MOST_CANCELLATION = 2.0**16
 # Each of the four lines of a transformed patch is one line of the input, plus or minus another.
 _FIRST, _SECOND, _SIGNS = [0, 1, 2, 1], [2, 2, 1, 3], [-1, 1, -1, -1]
 _FROM_WEIGHTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 
-_transformed: WeakKeyDictionary[Node, Value | None] = WeakKeyDictionary()
-Multiply = Callable[[Shape, Term, Term, int, Axes], Lazy]
+# The 16 matrices, and whether their products may be rounded.
+_transformed: WeakKeyDictionary[Node, tuple[Value, bool] | None] = WeakKeyDictionary()
+Multiply = Callable[..., Lazy]
 
 
 @dataclass(eq=False)
@@ -53,7 +57,7 @@ def suits(node: Node) -> bool:
         return False
     count, _, height, width = result.shape
     is_large = min(weight.shape[:2]) >= _FEWEST_CHANNELS and dims.is_static((height, width))
-    if not (is_large and result.dtype == "float32" and height % 2 == width % 2 == 0):
+    if not (is_large and dtypes.is_float(result.dtype) and height % 2 == width % 2 == 0):
         return False
     return terms.estimate(count, 1) * height * width >= 4 * _FEWEST_PATCHES
 
@@ -64,8 +68,9 @@ def conv(node: Node, lookup: Lookup, multiply: Multiply) -> Lazy | None:
         _transformed[node] = _matrices(
             lazy.unanchored(lookup, node.inputs[1]), node.inputs[1].shape
         )
-    if (matrices := _transformed[node]) is None:
+    if (found := _transformed[node]) is None:
         return None
+    matrices, is_even = found
     count, outputs, height, width = node.output.shape
     inputs, rows, columns = matrices.shape[1], height // 2, width // 2
 
@@ -88,9 +93,8 @@ def conv(node: Node, lookup: Lookup, multiply: Multiply) -> Lazy | None:
     patch = _plus(next(lines), down, next(lines))
     weights = lazy.rename(lazy.row_major(matrices).term, [0, -1, 4])
     space = (16, count, rows, columns, outputs)
-    products = terms.stage(
-        multiply(space, patch, weights, 4, ((-1, inputs),)).term, tuple(enumerate(space))
-    )
+    sums: Any = multiply(space, patch, weights, 4, ((-1, inputs),), may_round=is_even).anchor
+    products = terms.stage(sums, tuple(enumerate(space)))
 
     def product(row: int, column: int) -> Term:
         place = Index.of({3: 4, 5: 1}, 4 * row + column)
@@ -123,7 +127,7 @@ def conv(node: Node, lookup: Lookup, multiply: Multiply) -> Lazy | None:
     w = lazy.rename(lazy.unanchored(lookup, node.inputs[1]), [1, -1, -3, -2])
     w = terms.stage(terms.as_load(w) or w, (*taps, (1, outputs)))
     summand = _apply("multiply", terms.substitute(x, window), cast(w, "float32"))
-    result = Shortcut("float32", taps, operands=(quick, is_wrong, summand))
+    result = cast(Shortcut("float32", taps, operands=(quick, is_wrong, summand)), node.output.dtype)
     return Lazy((count, outputs, rows, 2, columns, 2), result, Patches((0, 2, 3, 4, 5, 1)))
 
 
@@ -157,7 +161,7 @@ def _padded(node: Node, lookup: Lookup) -> Load:
     return lazy.assemble(padded, [0, 2, 3, 1], [(x, shape, (0, 0, top, left)), *parts])
 
 
-def _matrices(term: Term, shape: Shape) -> Value | None:
+def _matrices(term: Term, shape: Shape) -> tuple[Value, bool] | None:
     load = terms.as_load(term)
     if not (load and isinstance(load.source, Value) and load.source.constant is not None):
         return None
@@ -168,4 +172,13 @@ def _matrices(term: Term, shape: Shape) -> Value | None:
     if not (zeros.size and zeros.mean() <= _MOST_ZEROS and np.isfinite(weights).all()):
         return None
     both = np.kron(_FROM_WEIGHTS, _FROM_WEIGHTS)
-    return constant(np.tensordot(both, weights.reshape(*shape[:2], 9).T, 1), "float32")
+    taps = weights.reshape(*shape[:2], 9)
+    return constant(np.tensordot(both, taps.T, 1), "float32"), _is_even(abs(taps))
+
+
+def _is_even(taps: np.ndarray) -> bool:
+    """Whether each output heeds each tap. A pixel gets the rounding errors of all the taps."""
+    sums = taps.sum(1)
+    ignored = np.count_nonzero(taps < IGNORED * taps.max(2, keepdims=True), axis=1)
+    is_heeded = sums.min(1) >= _WEAKEST_TAP * sums.mean(1)
+    return bool(is_heeded.all() and ignored.max() * MOST_SHARE <= max(taps.shape[1] / 256, 1))
