@@ -39,22 +39,40 @@ class BlockScaledLoops(ProductLoops):
         self.codes = code.allocate("int16", rows * self.codes_pitch, "codes")
         self.row_scales = code.allocate("float32", rows * self.blocks, "scales")
         self.spreads = code.allocate("float32", tiles, "spreads")  # the least of a tile's rows
+        self.corners = code.allocate("int64", tiles, "corners")  # where a tile's floats start
         self.converted = code.allocate("int32", BLOCK // 2 * self.width, "converted")
         slots = tiles if self.blocks > 1 else integer(1)
         sums = code.allocate("float32", slots * (self.height * self.width), "sums")
         return Room(self._room_for_rows(rows), integer(1), sums, slots)
 
     def _widen(self, block: Block) -> None:
+        """A tile's floats are kept only if a panel needs them, which spares the cache."""
         code, is_tall = self.code, self.row_count >= FEWEST_ROWS
+        table = self.emitter.position(self.table.index, block.point)
+        most_needed = code.let(load(self.scales, table + self.blocks * self.width + 1))
+        free = code.allocate("int64", 1, "free")
+        code.store(free, 0, block.corner)
         with code.loop(0, block.tiles) as number:
+            corner, top = code.let(load(free, 0)), number * self.height
+            code.store(self.corners, number, corner)
             code.store(self.spreads, number, convert(is_tall, "float32") * float(self.length))
-        with code.loop(0, block.rows) as row:
-            self._widen_row(block, row)
-            with code.when(is_tall):
-                self._quantize(block, row)
+            count = code.let(tir.min(block.rows - top, self.height))
+            with code.loop(0, count) as row:
+                start = code.let(corner + row * self.pitch)
+                self._widen_row(block, top + row, start)
+                with code.when(is_tall):
+                    self._quantize(block, top + row, start, number)
+            is_kept = (
+                tir.const(True) if self.in_place else load(self.spreads, number) <= most_needed
+            )
+            with code.when(is_kept):
+                code.store(free, 0, corner + self.height * self.pitch)
 
-    def _quantize(self, block: Block, row: Expr) -> None:
-        code, start = self.code, self.code.let(block.corner + row * self.pitch)
+    def _corner(self, tile: Tile) -> Expr:
+        return load(self.corners, tile.number)
+
+    def _quantize(self, block: Block, row: Expr, start: Expr, tile: Expr) -> None:
+        code = self.code
         total, shares = code.allocate("float32", 1, "total"), code.allocate("float32", STEP, "sum")
         code.store(total, 0, literal(0, "float32"))
         for number, places in self._blocks():
@@ -80,7 +98,6 @@ class BlockScaledLoops(ProductLoops):
             code.store(shares, 0, load(shares, 0, STEP) + _sum_in_pairs(sizes))
         spread = code.let(across_lanes(code, "add", load(shares, 0, STEP)) / length)
         spread = tir.Select(spread > 0, spread, literal(0, "float32"))  # for a NaN
-        tile = code.let(tir.truncdiv(row, self.height))
         code.store(self.spreads, tile, tir.min(load(self.spreads, tile), spread))
 
     def _blocks(self) -> Iterator[tuple[Expr, list[Expr]]]:

@@ -102,34 +102,47 @@ class ProductLoops:
         padded = (volume(product.depth) + 15) // 32 * 32 + 16
         self.pitch = self.code.size(found[1] if found else padded)
         fitting = _SLAB_ELEMENTS // max(terms.estimate(volume(product.depth)), 1)
+        fitting //= 4 if product.batch_shares_rows else 1  # beside what they are computed from
         self.tallest = int(np.clip(fitting, *_BLOCK_ROWS)) // self.height  # a block, in tiles
         self.row_count = self.code.size(volume(self.rows))
         self.tile_count = ceil_divide(self.row_count, self.height)  # down a panel
         self.panel_count = ceil_divide(self.code.size(self.columns), self.width)
 
     def write(self) -> None:
-        """A task is a tile. They are numbered by batch, then block, then panel, then row."""
-        code, tiles, panels = self.code, self.tile_count, self.panel_count
-        blocks = ceil_divide(tiles, self.tallest)
-        with self._shared(tiles * panels) as runs:
+        """A task is a tile. Those of a block are numbered by panel, and then by row."""
+        code, panels = self.code, self.panel_count
+        with self._shared(self.tile_count * panels) as runs:
             room = self._room()
             widened = code.allocate("int64", 1, "widened")  # the first task of the block in `room`
             code.store(widened, 0, integer(-1))
             for start, stop in runs:
-                first, last = (code.let(tir.truncdiv(n, tiles * panels)) for n in (start, stop - 1))
-                with code.loop(first, last + 1) as item, code.loop(0, blocks) as number:
-                    top, bottom = code.part(tiles, blocks, number)
-                    before = (item * tiles + top) * panels
+                for item, top, bottom, before in self._blocks_between(start, stop):
                     begin = code.let(tir.max(start - before, 0))
                     end = code.let(tir.min(stop - before, (bottom - top) * panels))
                     with code.when(begin < end):
-                        block = self._block(
-                            room.array, item, top * self.height, bottom * self.height
-                        )
+                        rows = top * self.height, bottom * self.height
+                        block = self._block(room.array, item, *rows)
                         with code.when(tir.NE(load(widened, 0), before)):
                             code.store(widened, 0, before)
                             self._widen(block)
                         self._tasks(block, begin, end, room)
+
+    def _blocks_between(self, start: Expr, stop: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
+        """For those that may have these tasks: the item, the range of tiles, and the first task."""
+        code, tiles, panels = self.code, self.tile_count, self.panel_count
+        blocks = ceil_divide(tiles, self.tallest)
+        if not self.product.batch_shares_rows:
+            first, last = (code.let(tir.truncdiv(n, tiles * panels)) for n in (start, stop - 1))
+            with code.loop(first, last + 1) as item, code.loop(0, blocks) as number:
+                top, bottom = code.part(tiles, blocks, number)
+                yield item, top, bottom, (item * tiles + top) * panels
+            return
+        items = code.size(volume(self.batch))
+        with code.loop(0, blocks) as number:
+            top, bottom = code.part(tiles, blocks, number)
+            is_met = tir.And(top * items * panels < stop, start < bottom * items * panels)
+            with code.when(is_met), code.loop(0, items) as item:
+                yield item, top, bottom, (top * items + item * (bottom - top)) * panels
 
     def _shared(self, tasks_of_an_item: Expr) -> AbstractContextManager[Runs]:
         code, work = self.code, volume((*self.piece.axes, *self.product.depth))
@@ -162,16 +175,16 @@ class ProductLoops:
     def _widen(self, block: Block) -> None:
         if not self.in_place:
             with self.code.loop(0, block.rows) as row:
-                self._widen_row(block, row)
+                self._widen_row(block, row, row * self.pitch)
 
-    def _widen_row(self, block: Block, row: Expr) -> None:
+    def _widen_row(self, block: Block, row: Expr, start: Expr) -> None:
         if self.in_place:
             return
         emitter, operand = self.emitter, self.product.operands[0]
         indexes, within = terms.indexes(terms.walk(operand)), Index.dense(self.product.depth)
         place = emitter.unravel(block.first + row, merge_axes(self.rows, indexes))
         for point in emitter.points(block.point.at(place), merge_axes(self.product.depth, indexes)):
-            position = row * self.pitch + emitter.position(within, point)
+            position = start + emitter.position(within, point)
             self.code.store(block.array, position, emitter.evaluate(operand, point, {}))
 
     def _tasks(self, block: Block, begin: Expr, end: Expr, room: Room) -> None:

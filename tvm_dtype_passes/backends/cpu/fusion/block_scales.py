@@ -72,7 +72,8 @@ def rounding_of(x: np.ndarray, axis: int, depth: int) -> np.ndarray:
 def scales_of(
     weights: Load, batch: Axes, columns: tuple[int, Dim], depth: Axes, width: int
 ) -> Load | None:
-    """The start of each panel's table: a row of scales for each block, and one of needed spreads.
+    """The start of each panel's table: a row of scales for each block, and then the spread that
+    the panel needs, and the most that any panel does.
 
     None if no row could have the spread that the weights need, as when they are sparse.
     """
@@ -105,7 +106,8 @@ def _table(weights: np.ndarray, stacked: int, width: int) -> Value | None:
             with np.errstate(all="ignore"):
                 table[item][start : start + len(sizes)] = _measured(sizes.reshape(-1, depth))
     table = table.reshape(*batch, panels, width, blocks + 1).swapaxes(-1, -2).copy()
-    needed = table[..., -1, :] = table[..., -1, :].max(-1, keepdims=True)
+    needed = table[..., -1, 0] = table[..., -1, :].max(-1)
+    table[..., -1, 1] = needed.max(-1, keepdims=True)
     usual = min(depth * MOST_SHARE, depth**0.5) / 3  # about half of a normal row's spread
     return constant(table.reshape(*batch, panels, -1)) if (needed < usual).any() else None
 

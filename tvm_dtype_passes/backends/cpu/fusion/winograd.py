@@ -8,6 +8,7 @@ The differences make NaN of an infinity, and a huge input that a zero weight sho
 cancel exactly. So an output that is not finite, or tiny beside its terms, is summed directly.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -94,6 +95,7 @@ def conv(node: Node, lookup: Lookup, multiply: Multiply) -> Lazy | None:
     weights = lazy.rename(lazy.row_major(matrices).term, [0, -1, 4])
     space = (16, count, rows, columns, outputs)
     sums: Any = multiply(space, patch, weights, 4, ((-1, inputs),), may_round=is_even).anchor
+    sums = dataclasses.replace(sums, batch_shares_rows=True)
     products = terms.stage(sums, tuple(enumerate(space)))
 
     def product(row: int, column: int) -> Term:
