@@ -18,6 +18,7 @@ from ...errors import Error, require
 from ...gc_pause import gc_paused
 from ...graph.builder import Builder, coming_from, constant, current
 from ...graph.casts import cast
+from ...graph.indexing import with_simple_sizes
 from ...graph.input_shapes import Shapes
 from ...graph.program import Graph, Program, Source, Value, name_values
 from ...graph.room import require_room_for_results
@@ -51,7 +52,7 @@ def import_model(
         raise Error("the model has no graph with outputs; it is truncated, or not an ONNX model")
     names = unique_names(model.graph.output, "output")
     local_functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    scope = _Scope(path, local_functions, _opset(model, 1 if model.ir_version < 3 else 0), trace)
+    scope = _Scope(path, local_functions, opset_of(model), trace)
     with (
         listing_unsupported(model.graph, local_functions),
         limited_expansion(model.graph, local_functions),
@@ -186,6 +187,7 @@ class _Scope:
         else:
             plain = {name: self._plain(attribute) for name, attribute in given.items()}
             results = other_domains.convert(node, operands, plain)
+        results = [with_simple_sizes(x) if isinstance(x, Value) else x for x in results]
         require_room_for_results(current().nodes[start:])
         fold(current().nodes[start:])
         if self.trace:
@@ -252,6 +254,10 @@ class _Scope:
             case AttributeProto.STRINGS:
                 return [text.decode() for text in attribute.strings]
         return helper.get_attribute_value(attribute)
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return _opset(model, 1 if model.ir_version < 3 else 0)
 
 
 def _opset(owner: onnx.ModelProto | onnx.FunctionProto, default: int) -> int:

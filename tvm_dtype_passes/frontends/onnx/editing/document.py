@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper, version_converter
+from onnx import helper
 
 from .... import dtypes
 from ....errors import Error, require
@@ -20,6 +20,7 @@ from ....graph.builder import constant
 from ....graph.program import Program
 from ..files import load_model, load_tensor
 from ..importer import import_model
+from ..opsets import with_opset
 from ..tracing import Trace
 from .editor import Editor, code_of, graphs_of, values_of
 
@@ -129,12 +130,7 @@ class Document:
 
     def raise_opset(self, opset: int) -> None:
         old, weights = self.model, {value.name: value.const_value for value in self._weights()}
-        require(not old.functions, "ONNX's version converter does not convert functions")
-        try:
-            proto = version_converter.convert_version(self._outline(as_inputs=True), opset)
-        except (*_ONNX_ERRORS, version_converter.ConvertError) as error:
-            raise Error(f"ONNX's version converter fails: {error}") from error
-        self.model = ir.from_proto(proto)
+        self.model = ir.from_proto(with_opset(self._outline(as_inputs=True), opset))
         self._bind(weights)
         self.model.metadata_props.update(old.metadata_props)
         least = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
