@@ -7,6 +7,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import sympy
 
+from . import size_bounds
+from .size_bounds import Max, Min
+
 Symbol: TypeAlias = Any
 Dim: TypeAlias = Any
 Shape: TypeAlias = tuple[Dim, ...]
@@ -37,17 +40,44 @@ def is_static(dims: Iterable[Dim]) -> bool:
 def normal(dim: Dim) -> Dim:
     """One spelling for equal dimensions, and an int for a number."""
     if isinstance(dim, sympy.Expr):
-        dim = dim.expand()
+        dim = _expanded(dim)
         return int(dim) if dim.is_number else dim
     return int(dim)
 
 
+@functools.lru_cache(2**14)
+def _expanded(dim: Dim) -> Dim:
+    return dim.expand().replace(sympy.floor, _merged_floor).expand()
+
+
+def _merged_floor(quotient: Dim) -> Dim:
+    """`(a // m + b) // n` is `(a + b * m) // (m * n)`, so a chain of strides is one division."""
+    numerator, divisor = quotient.as_numer_denom()
+    terms = sympy.Add.make_args(numerator)
+    inner = [term for term in terms if isinstance(term, sympy.floor)]
+    if len(inner) == 1 and divisor.is_Integer and numerator.is_integer:
+        quotient = (numerator - inner[0] + inner[0].args[0]) / divisor
+    return sympy.floor(quotient)
+
+
+def is_at_most(a: Dim, b: Dim) -> bool:
+    """Whether `a <= b` is proved for all sizes."""
+    excess = normal(a - b)
+    return excess <= 0 if isinstance(excess, int) else size_bounds.is_never_positive(excess)
+
+
+def complexity(dim: Dim) -> int:
+    """That of its most deeply nested term. Sums and products of simple sizes stay simple."""
+    parts = dim.atoms(sympy.Function) if isinstance(dim, sympy.Expr) else ()
+    return max(map(size_bounds.complexity, parts), default=0)
+
+
 def minimum(a: Dim, b: Dim) -> Dim:
-    return min(a, b) if is_static((a, b)) else normal(sympy.Min(a, b))
+    return min(a, b) if is_static((a, b)) else normal(Min(normal(a), normal(b)))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return max(a, b) if is_static((a, b)) else normal(sympy.Max(a, b))
+    return max(a, b) if is_static((a, b)) else normal(Max(normal(a), normal(b)))
 
 
 def size(dims: Iterable[Dim]) -> Dim:
@@ -63,7 +93,7 @@ def symbols_in(item: Any) -> set[Symbol]:
 
 def maxima_in(dim: Dim) -> list[tuple[Dim, Dim]]:
     """Each maximum within a dimension, paired with each of the sizes that it chooses from."""
-    found = dim.atoms(sympy.Max) if isinstance(dim, sympy.Expr) else ()
+    found = dim.atoms(Max) if isinstance(dim, sympy.Expr) else ()
     return [(maximum, normal(size)) for maximum in sorted(found, key=str) for size in maximum.args]
 
 
@@ -120,7 +150,7 @@ def translate(dim: Dim, leaf: Callable[[Dim], T], combine: Callable[[str, T, T],
 _OPS = {
     sympy.Add: "add",
     sympy.Mul: "multiply",
-    sympy.Min: "minimum",
-    sympy.Max: "maximum",
+    Min: "minimum",
+    Max: "maximum",
     sympy.Mod: "floor_mod",
 }

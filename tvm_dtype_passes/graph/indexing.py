@@ -1,14 +1,17 @@
 """Shorthand for reshaping and indexing while building a graph, with symbolic sizes too."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from ..errors import Error, require
 from . import dims, needs
-from .builder import constant, op, stating_needs
+from .builder import append, constant, once, op, stating_needs
 from .dims import Dim
-from .program import Value
+from .program import Node, Value
+
+_MAX_COMPLEXITY = 8
 
 
 def reshape(x: Value, shape: Iterable[Dim]) -> Value:
@@ -91,6 +94,26 @@ def measure(sizes: Value) -> tuple[Dim, ...]:
     with stating_needs():
         needs.at_most(lack, 0, "one of its sizes is -{}", lack)
     return tuple(symbols)
+
+
+def with_simple_sizes(x: Value) -> Value:
+    """`x`, with a symbol for each size that is deeply nested, as after a chain of slices.
+
+    Each op may mention its operand's size several times, so the expressions would grow
+    exponentially, for us and for TVM.
+    """
+
+    def named(dim: Dim) -> Dim:
+        symbol = dims.fresh()
+        op.bind(reshape(scalar(dims.maximum(dim, 0)), [1]), symbols=(symbol,))
+        return symbol
+
+    nested = [dim for dim in x.shape if dims.complexity(dim) > _MAX_COMPLEXITY]
+    symbols = {dim: once(("symbol", dim), functools.partial(named, dim)) for dim in nested}
+    if not symbols:
+        return x
+    result = Value(x.dtype, tuple(symbols.get(dim, dim) for dim in x.shape))
+    return append(Node("reshape", [x], [result], {"shape": result.shape}))[0]
 
 
 def from_start(indices: Value, size: Dim) -> Value:

@@ -36,7 +36,7 @@ def at_most(a: Dim, b: Dim, problem: str, *shown: Any) -> None:
     excess = dims.normal(a - b)
     if isinstance(excess, int):
         test(excess, problem, shown)
-    elif not excess.is_nonpositive and (found := _open.get()) is not None:
+    elif not dims.is_at_most(excess, 0) and (found := _open.get()) is not None:
         found.append({"excess": excess, "problem": problem, "shown": shown})
 
 

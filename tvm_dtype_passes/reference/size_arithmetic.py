@@ -16,11 +16,12 @@ from ..graph.signatures import Trait
 from .kernels import KERNELS
 
 _MAX_FOLLOWED = 64  # elements of a value that may be a shape
+_MAX_COMPLEXITY = 24  # of an element, or each step could double its length
 _FOLLOWED_DTYPES = ("int64", "int32", "bool")
 
 
 def is_nonnegative(dim: Dim | None) -> bool:
-    return dim is not None and _decide(dim >= 0) is True
+    return dim is not None and dims.is_at_most(0, dim)
 
 
 def follow(node: Node, elements: Callable[[Value], np.ndarray]) -> np.ndarray | None:
@@ -53,7 +54,9 @@ def may_be_shape(x: Value) -> bool:
 def _each(rule: Callable[..., Any], *operands: np.ndarray) -> Any:
     def apply(*items: Any) -> Any:
         result = None if None in items else rule(*items)
-        return result if result is None or isinstance(result, bool) else dims.normal(result)
+        if result is None or isinstance(result, bool):
+            return result
+        return dims.normal(result) if dims.complexity(result) <= _MAX_COMPLEXITY else None
 
     return np.frompyfunc(apply, len(operands), 1)(*operands)
 
@@ -66,16 +69,15 @@ def _choose(condition: bool | None, a: Dim | None, b: Dim | None) -> Dim | None:
     return None if condition is None and a != b else a if condition else b
 
 
-def _decide(relation: Any) -> bool | None:
-    """The truth of a comparison of dimensions, unless it depends on their sizes."""
-    return None if dims.symbols_in(getattr(relation, "args", ())) else bool(relation)
+def _is_at_most(a: Dim, b: Dim) -> bool | None:
+    """None where it depends on the sizes."""
+    return True if dims.is_at_most(a, b) else False if dims.is_at_most(b + 1, a) else None
 
 
 def _equal(a: Dim, b: Dim) -> bool | None:
     if a == b:
         return True
-    a, b = dims.normal(a), dims.normal(b)
-    return False if _decide(a < b) or _decide(a > b) else None
+    return False if dims.is_at_most(a + 1, b) or dims.is_at_most(b + 1, a) else None
 
 
 def _truncated(rule: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
@@ -95,10 +97,10 @@ _RULES: dict[str, Callable[..., Any]] = {
     "mod": _truncated(operator.mod),
     "floor_mod": _truncated(operator.mod),
     "equal": _equal,
-    "less": lambda a, b: _decide(a < b),
-    "less_equal": lambda a, b: _decide(a <= b),
-    "greater": lambda a, b: _decide(a > b),
-    "greater_equal": lambda a, b: _decide(a >= b),
+    "less": lambda a, b: _is_at_most(a + 1, b),
+    "less_equal": _is_at_most,
+    "greater": lambda a, b: _is_at_most(b + 1, a),
+    "greater_equal": lambda a, b: _is_at_most(b, a),
     "logical_not": operator.not_,
     "logical_and": operator.and_,
     "logical_or": operator.or_,

@@ -3,7 +3,6 @@
 import operator
 from typing import Any
 
-import sympy
 from tvm import relax, tirx
 
 from ...graph import dims
@@ -16,8 +15,8 @@ _FROM_TVM = {
     "Mul": operator.mul,
     "FloorDiv": operator.floordiv,
     "FloorMod": operator.mod,
-    "Min": sympy.Min,
-    "Max": sympy.Max,
+    "Min": dims.minimum,
+    "Max": dims.maximum,
 }
 
 

@@ -50,10 +50,9 @@ def _make_explicit(node: Node, shape: Shape) -> None:
     before = node.inputs[0].shape
 
     def is_literal(axis: int, size: Dim) -> bool:
-        size = sympy.sympify(size)
         if node.attrs.get("copy_zeros"):
-            return bool(size.is_positive) or before[axis : axis + 1] == (size,)
-        return bool(size.is_nonnegative)
+            return dims.is_at_most(1, size) or before[axis : axis + 1] == (size,)
+        return dims.is_at_most(0, size)
 
     if all(is_literal(*pair) for pair in enumerate(shape)):
         node.op, node.attrs, node.origin = _TAKE_SHAPES[node.op], {"shape": shape}, None
