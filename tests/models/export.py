@@ -27,6 +27,7 @@ MODELS = {
 # Those of text take any length up to LONGEST.
 IN_FLOAT32 = {
     "whisper": ("openai/whisper-tiny", transformers.WhisperModel, None),
+    "vit": ("facebook/dinov2-small", transformers.AutoModel, None),
     "t5-any-length": MODELS["t5"],
     "smollm2-any-length": MODELS["smollm2"],
 }

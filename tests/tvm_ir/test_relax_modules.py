@@ -180,3 +180,37 @@ def test_a_local_function_as_a_value_is_refused():
     """)
     with pytest.raises(dp.Error, match="'inner' is used as a value"):
         dp.compile(module)
+
+
+def test_shapes_that_are_held_in_variables():
+    """As TVM's own ONNX importer writes them, for a Gather or an Expand."""
+    module = script("""
+    @R.function(pure=False)
+    def main(x: R.Tensor(("n", 4), "float32"), wanted: R.Tensor((2,), "int64")):
+        a, b = T.int64(), T.int64()
+        shape = R.shape_of(x)
+        y = R.add(x, R.astype(R.sum(R.shape_to_tensor(shape)), "float32"))
+        y = R.add(y, R.ones(shape, "float32"))
+        unknown = R.call_packed("vm.builtin.tensor_to_shape", wanted, ty_args=R.Shape(ndim=2))
+        count = R.astype(R.prod(R.shape_to_tensor(unknown)), "float32")
+        matched = R.match_cast(unknown, R.Shape([a, b]))
+        return R.multiply(y, count), R.broadcast_to(R.sum(x), matched)
+    """)
+    feeds = {"x": noise(3, 4), "wanted": np.array([2, 5])}
+    want = [(feeds["x"] + 8) * 10, np.full((2, 5), feeds["x"].sum())]
+    assert_close(dp.evaluate(module, feeds).values(), want, tolerance=1e-5)
+    narrowed = dp.pipeline(precision="mixed", samples=[feeds], keep_io=True)(module)
+    target = dp.host_target()
+    executable = tvm.compile(narrowed, target, relax_pipeline=dp.cpu_pipeline(target))
+    machine = tvm.relax.VirtualMachine(executable, tvm.cpu())
+    got = machine["main"](*map(tvm.runtime.tensor, feeds.values()))
+    assert_close([y.numpy() for y in got], want, tolerance=2e-3)
+
+
+def test_an_embedding_from_tvms_own_importer():
+    from tvm.relax.frontend.onnx import from_onnx
+
+    table, feeds = noise(20, 8), {"ids": np.array([3, -1, 0])}
+    module = from_onnx(parse("(int64[n] ids) => (y) { y = Gather(table, ids) }", table=table))
+    model = dp.compile(module, precision="float16", samples=[feeds])
+    assert_close(model.run(feeds).values(), [table[feeds["ids"]]], tolerance=1e-3)

@@ -114,7 +114,8 @@ class _Reader:
             return Value("int64", (ty.ndim,), name)
         if not isinstance(ty, relax.TensorType) or ty.ndim < 0 or ty.dtype is None:
             return Value(OBJECT, (), name)
-        known = ty.shape.values if isinstance(ty.shape, relax.ShapeExpr) else [None] * ty.ndim
+        known = None if ty.shape is None else ty.shape.ty.values  # also of a variable's shape
+        known = [None] * ty.ndim if known is None else known
         shape = (dims.fresh() if (dim := self.sizes.read(x)) is None else dim for x in known)
         return Value(str(ty.dtype), tuple(shape), name)
 
@@ -220,8 +221,11 @@ class _Reader:
     def _call(self, expr: Any, results: Tree) -> Tree:
         callee, arguments = expr.op, tuple(map(self._atom, expr.args))
         if isinstance(callee, tvm.ir.Op):
+            arguments = tuple(map(self._with_known_sizes, expr.args, arguments))
             name, pure = callee.name.removeprefix("relax."), bool(callee.get_attr("FPurity"))
             pinned = name.startswith(PINNED)
+        elif _global_name(callee) == "vm.builtin.tensor_to_shape":  # TVM's importer calls it
+            name, pure, pinned = "tensor_to_shape", False, False
         elif callee in self.local:
             return self._call_local(callee, arguments, results)
         elif isinstance(callee, relax.Var):
@@ -238,6 +242,14 @@ class _Reader:
             attrs["kernel"] = next(filter(None, map(_global_name, [callee, *expr.args])), name)
         read_call(call, READERS, "relax", expr, results, pinned=pinned, pure=pure)
         return results
+
+    def _with_known_sizes(self, expr: Any, argument: Tree) -> Tree:
+        """A variable that holds a shape is that shape, if its type gives every size."""
+        if isinstance(expr, relax.Var) and isinstance(expr.ty, relax.ShapeType):
+            sizes = expr.ty.values
+            if sizes is not None and None not in map(self.sizes.read, sizes):
+                return self._atom(relax.ShapeExpr(sizes))
+        return argument
 
     def _call_local(self, callee: Any, arguments: Tree, results: Tree) -> Tree:
         name, function, captured = self.local[callee]

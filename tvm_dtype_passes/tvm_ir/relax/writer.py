@@ -215,6 +215,12 @@ class _Writer:
         return self.sizes.tensor_type(tree.dtype, tree.shape, device)
 
 
+def _as_shape_if_it_was(argument: Expr, before: Expr) -> Expr:
+    """To us a shape is an int64 vector, so a rewrite may have put a tensor in its place."""
+    is_lost = isinstance(before.ty, relax.ShapeType) and isinstance(argument.ty, relax.TensorType)
+    return relax.op.tensor_to_shape(argument) if is_lost else argument
+
+
 def _as_before(node: Node, operands: Sequence[Expr]) -> Expr:
     call = node.origin.expr
     if not isinstance(call, relax.Call):
@@ -226,6 +232,7 @@ def _as_before(node: Node, operands: Sequence[Expr]) -> Expr:
             kind = type(attrs).__tvm_ffi_type_info__.type_key
             attrs = tvm.ir.make_node(kind, **before | changes)
     inputs = arguments(node.origin.arguments, operands, relax.Tuple)
+    inputs = list(map(_as_shape_if_it_was, inputs, call.args))
     types = call.ty_args
     if node.has(Trait.CACHE) and node.output.dtype != OBJECT:
         types = [relax.TensorType(types[0].shape, node.output.dtype)]
