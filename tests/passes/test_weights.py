@@ -1,14 +1,16 @@
 """Weights that stay parameters, on both IRs."""
 
+import json
 import re
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
 from modules import IR, build, matmul, nodes_in, ops, run_stock
-from onnx_models import noise
+from onnx_models import assert_close, noise
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes.tvm_ir.version import to_tensor
@@ -221,9 +223,50 @@ def test_a_weight_whose_parameter_was_renamed_is_refused():
             use()
 
 
-def test_a_weight_whose_note_is_lost_is_refused():
-    with pytest.raises(dp.Error, match="does not say how 'w' became float16"):
-        dp.convert_weights(around_its_body(through_text(rescaled())), {"w": TINY})
+@pytest.mark.parametrize("options", [{}, {"precision": "mixed"}, {"precision": "float16"}], ids=str)
+@pytest.mark.parametrize("use", ["right", "left", "table"])
+def test_a_weight_whose_note_is_lost_is_taken_only_as_converted(use, options):
+    x, body, want = {
+        "right": (X, matmul, WANT),
+        "left": (X.T, lambda x, w: matmul(w, x), TINY.astype("float64") @ X.T.astype("float64")),
+        "table": (np.int32([3, 0]), lambda x, w: ops.take(w, x, axis=0), TINY[[3, 0]]),
+    }[use]
+    source = build(lambda x, w: body(x, w), x=x, w=TINY)
+    boundary = {"inputs": "float32"} if use != "table" else {}
+    module = dp.pipeline(weights={"w": TINY}, samples=[{"x": x}], **boundary, **options)(source)
+    converted, lost = dp.convert_weights(module, {"w": TINY}), around_its_body(through_text(module))
+    model = dp.compile(lost)
+    got = model.run({"x": x, **converted})["output_0"]
+    assert_close([got], [want], atol=2e-3 * abs(WANT).max())
+    for refused in (
+        lambda: dp.convert_weights(lost, {"w": TINY}),
+        lambda: dp.pipeline(params={"w": TINY})(lost),
+        lambda: dp.evaluate(lost, {"x": x, "w": TINY.astype("float32")}),
+        lambda: model.run({"x": x, "w": TINY}),
+    ):
+        with pytest.raises(dp.Error, match="does not say how 'w' became float16"):
+            refused()
+
+
+def test_a_module_that_was_always_float16_takes_other_floats():
+    x, w = X.astype("float16"), weight().astype("float16")
+    model = dp.compile(build(lambda x, w: matmul(x, w), x=x, w=w), params={"w": weight()})
+    assert_near(model.run({"x": X})["output_0"], x.astype("float64") @ w.astype("float64"))
+
+
+def test_a_module_that_version_0_1_saved_converts_as_it_did():
+    """Relay's has powers of two for rows and columns. TVMScript could not print such constants."""
+    folder = Path(__file__).with_name("saved_by_0_1")
+    text = (folder / f"{IR}.txt").read_text()
+    module = tvm.relay.fromtext(text) if IR == "relay" else tvm.script.from_source(text)
+    powers = np.outer([1, 2.0**-60, 1, 1], [1, 1, 2.0**-50, 1]) if IR == "relay" else 2.0**-40
+    steps = np.arange(1, 17).reshape(4, 4) / 8 * powers
+    weights = {"w": steps.astype("bfloat16"), "b": np.arange(4).astype("bfloat16")}
+    converted = dp.convert_weights(module, weights)
+    want = json.loads((folder / f"{IR}.json").read_text())
+    assert {name: [x.dtype.name, x.tolist()] for name, x in converted.items()} == want
+    y, b = run_stock(module, np.eye(4), *converted.values())
+    assert_close([y, b], [steps, np.arange(4)], tolerance=0)
 
 
 def test_a_weight_is_not_converted_twice():

@@ -1,6 +1,7 @@
 """How each weight was converted, and what a module therefore takes for an array it is given."""
 
 import base64
+import functools
 import json
 import zlib
 from typing import Any, NamedTuple
@@ -12,7 +13,9 @@ from ..analysis.rescaling import Factors
 from ..errors import Error
 from ..feeds import as_array
 from ..graph.input_names import named_inputs
-from ..graph.program import CONVERTED_WEIGHTS, Program, Value
+from ..graph.program import CONVERTED_WEIGHTS, Node, Program, Value, reachable
+from ..graph.signatures import Trait
+from ..reference.constants import Constants
 
 
 class Fingerprint(NamedTuple):
@@ -75,7 +78,7 @@ class Conversions:
     """notes: for each input that an earlier pass converted, how."""
 
     def __init__(self, program: Program) -> None:
-        self.entries = program.entry_graphs()
+        self.entries, self._program = program.entry_graphs(), program
         self.notes: dict[Value, Note] = {}
         # Another pass may rename a parameter, or put one that is computed from it in its place.
         self._strays: dict[Value, list[Note]] = {}
@@ -105,7 +108,48 @@ class Conversions:
                 "for a parameter that has since been renamed or replaced; call convert_weights "
                 "on the module as the passes returned it"
             )
+        is_rounded = value.dtype == "float16" != as_array(data, value).dtype
+        if is_rounded and value in self._maybe_rescaled:
+            raise unknown_conversion(value)
         return data
+
+    @functools.cached_property
+    def _maybe_rescaled(self) -> set[Value]:
+        """The float16 parameters that are used as a weight under powers of two is.
+
+        A module that goes through text and then into a new function loses its notes.
+        """
+        nodes, constants = list(self._program.walk()), Constants(self._program)
+        copies = [(x.inputs[0], x.output) for x in nodes if x.has(Trait.VIEW) or x.op == "cast"]
+        given = (value for graph in self.entries if graph.origin for value in graph.inputs)
+        parameters = reachable((value for value in given if value.dtype == "float16"), copies)
+        scaled = (x for node in nodes if _applies_powers_of_two(node) for x in node.inputs)
+        before_scales = reachable(scaled, ((copy, source) for source, copy in copies))
+        weights = []
+        for node in (node for node in nodes if node.kind == "product" or node.op == "take"):
+            if node.output.dtype == "float32" or node.output in before_scales:
+                first, second = node.inputs[:2]
+                is_first = node.op == "take" or (node.op == "matmul" and second not in parameters)
+                weight, data = (first, second) if is_first else (second, first)
+                weights += [weight] * (node.op == "take" or data not in constants)
+        return {parameters[weight] for weight in weights if weight in parameters}
+
+
+def _applies_powers_of_two(node: Node) -> bool:
+    known = (x.constant for x in node.inputs if x.constant is not None)
+    if node.op not in ("multiply", "divide"):
+        return False
+    with np.errstate(all="ignore"):
+        exponents = [np.log2(dtypes.widen(array)) for array in known]
+    return any(np.allclose(x, x.round(), 0, 1e-4) for x in exponents)  # Relay's text has six digits
+
+
+def unknown_conversion(weight: Value) -> Error:
+    return Error(
+        f"the module does not say how {weight.name!r} became float16, and it may need powers of "
+        "two: give it to the passes in weights=, and convert with the module that they return. "
+        "If it was always float16, pass a float16 array"
+    )
 
 
 def require_shape(array: np.ndarray, weight: Value) -> None:

@@ -15,7 +15,7 @@ from ..graph.input_names import named_inputs
 from ..graph.plan import Plan
 from ..graph.program import CONVERTED_WEIGHTS, Program, Value
 from ..tvm_ir.version import as_mapping
-from .converted_weights import Conversions, Fingerprint, Note, require_shape
+from .converted_weights import Conversions, Fingerprint, Note, require_shape, unknown_conversion
 
 
 def convert_weights(module: tvm.IRModule, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -124,11 +124,7 @@ def _converted(data: Any, parameter: Value, conversions: Conversions) -> np.ndar
         return _held(array, note.convert(array, parameter.name), parameter)
     array = _checked(conversions.as_taken(parameter, data), parameter, None)
     if parameter.dtype == "float16" != array.dtype:
-        raise Error(
-            f"the module does not say how {parameter.name!r} became float16, and it may need "
-            "powers of two: give it to the passes in weights=, and convert with the module that "
-            "they return"
-        )
+        raise unknown_conversion(parameter)
     return _held(array, array, parameter)
 
 
