@@ -5,11 +5,12 @@ MODELS ?= build/models
 RELAX := .venv/relax/bin
 RELAY := .venv/relay/bin
 RELAX_026 := .venv/relax-0.26/bin
+FLOORS := .venv/floors/bin
 PYTEST := -m pytest -q -n auto --maxprocesses 4
 RUN_NOTEBOOK := jupyter-nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False
 SDXL_TUTORIAL := tutorials/6-sdxl-decoder.ipynb
 
-.PHONY: demo test test-relax test-relay test-slow test-0.26 test-models test-minilm test-wheel
+.PHONY: demo test test-relax test-relay test-slow test-0.26 test-floors test-models test-minilm test-wheel
 .PHONY: lint tutorials tutorial-sdxl operators bench accuracy accuracy-all
 
 demo: .venv/relax/ready
@@ -23,7 +24,7 @@ test-relax: .venv/relax/test
 test-relay: .venv/relay/test
 	$(RELAY)/python $(PYTEST)
 
-test-slow: .venv/relax/test .venv/relay/test
+test-slow: test-floors .venv/relax/test .venv/relay/test
 	$(RELAX)/python $(PYTEST) -m slow
 	$(RELAY)/python $(PYTEST) -m slow
 
@@ -31,7 +32,13 @@ test-0.26: .venv/relax-0.26/test
 	$(RELAX_026)/python $(PYTEST) tests/tvm_ir tests/checking \
 		$(patsubst %,tests/passes/test_%.py,passes fix_dtypes legalize_bf16 boundary to_mixed_precision)
 
-test-models: .venv/relax/torch .venv/relay/torch $(MODELS)/minilm/done $(MODELS)/t5/done
+# The oldest versions that pyproject.toml allows, all together.
+test-floors: .venv/floors/ready
+	$(FLOORS)/tvm-dtype-passes demo
+	$(FLOORS)/python $(PYTEST) tests/cli tests/converting tests/graph \
+		$(patsubst %,tests/frontends/test_onnx_%.py,files opsets)
+
+test-models: .venv/relax/torch .venv/relay/torch $(patsubst %,$(MODELS)/%/done,minilm t5 vit)
 	MODELS=$(MODELS) $(RELAX)/python -m pytest -q tests/models
 	MODELS=$(MODELS) $(RELAY)/python -m pytest -q tests/models
 
@@ -106,10 +113,15 @@ $(MODELS)/%/done: | .venv/relax/torch
 	$(RELAX_026)/pip -q install -e . "apache-tvm<0.27"
 	touch $@
 
+.venv/floors/ready: pyproject.toml requirements/test.txt
+	$(PYTHON) -m venv $(@D)
+	$(FLOORS)/pip -q install -e . -r requirements/test.txt $$($(FLOORS)/python requirements/dependencies.py --floors)
+	touch $@
+
 # Relay's TVM takes the place of apache-tvm, as a build of one's own would.
 .venv/relay/ready: pyproject.toml requirements/relay.txt
 	$(PYTHON) -m venv $(@D)
-	$(RELAY)/pip -q install -r requirements/relay.txt
+	$(RELAY)/pip -q install -r requirements/relay.txt $$($(RELAY)/python requirements/dependencies.py)
 	$(RELAY)/pip -q install --no-deps -e .
 	touch $@
 
