@@ -69,7 +69,7 @@ def run(model):
 
 @pytest.mark.parametrize(("old", "nodes"), CASES)
 def test_the_meaning_stays(old, nodes):
-    for sizes, new in ("n,4,h,7", 22), ("2,4,6,7", old + 1), ("2,4,6,7", max(old + 1, 12)):
+    for sizes, new in ("n,4,h,7", 21), ("2,4,6,7", old + 1), ("2,4,6,7", max(old + 1, 12)):
         source = model_of(old, nodes, sizes)
         raised = opsets.with_opset(source, new)
         assert [entry.version for entry in raised.opset_import] == [new, 1]

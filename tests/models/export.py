@@ -27,11 +27,12 @@ MODELS = {
 # Those of text take any length up to LONGEST.
 IN_FLOAT32 = {
     "whisper": ("openai/whisper-tiny", transformers.WhisperModel, None),
-    "vit": ("facebook/dinov2-small", transformers.AutoModel, None),
+    "vit": ("google/vit-base-patch16-224", transformers.AutoModel, None),
     "t5-any-length": MODELS["t5"],
     "smollm2-any-length": MODELS["smollm2"],
 }
 LONGEST = 512
+SHORTENED = {"vit": {"num_hidden_layers": 3}}  # its other layers have the same ops
 SENTENCES = {
     "sample": [
         "A ferry leaves the northern pier every 40 minutes, unless the fog is too thick.",
@@ -51,7 +52,7 @@ class Network(torch.nn.Module):
     def __init__(self, name, dtype):
         super().__init__()
         repository, loader, length = (MODELS | IN_FLOAT32)[name]
-        self.model = loader.from_pretrained(repository, dtype=dtype)
+        self.model = loader.from_pretrained(repository, dtype=dtype, **SHORTENED.get(name, {}))
         self.model.config.use_cache = False
         self.inputs = ["input_ids", "attention_mask"] if length else [self.model.main_input_name]
         self.model = self.model.encoder if _hears(name) else self.model

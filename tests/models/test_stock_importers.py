@@ -31,8 +31,7 @@ def imported(name):
     # Relay's importer needs this table, which onnx has since removed.
     codes = onnx.helper.get_all_tensor_dtypes()
     table = {code: onnx.helper.tensor_dtype_to_np_dtype(code) for code in codes}
-    folding = tvm.transform.PassContext(config={"tir.disable_cse_tir": True})  # for LLVM 22
-    with pytest.MonkeyPatch.context() as patch, folding:
+    with pytest.MonkeyPatch.context() as patch:
         mapping = types.SimpleNamespace(TENSOR_TYPE_TO_NP_TYPE=table)
         patch.setitem(sys.modules, "onnx.mapping", mapping)
         return from_onnx(model)[0]

@@ -92,6 +92,12 @@ def written(x, index, value):
     return y
 
 
+def changed(x, change):
+    y = x.clone()
+    change(y)
+    return y
+
+
 def resized(torch, x, mode, **options):
     return torch.nn.functional.interpolate(x, mode=mode, **options)
 
@@ -156,6 +162,14 @@ EXACT = {
         *(resized(torch, x, "bilinear", scale_factor=factor) for factor in (0.7, 1.1, 2)),
         resized(torch, x, "bicubic", size=(1, 5)),
         resized(torch, x, "bilinear", size=(3, 4), antialias=True),
+    ]),
+    "writes through views": (IMAGE, lambda torch, x: [
+        changed(x, lambda y: y.diagonal().fill_(3)),
+        changed(x, lambda y: y.diagonal(2, 2, 3).copy_(x[..., 0, :7])),
+        changed(x, lambda y: y.diagonal(-1, 3, 1).mul_(2)),
+        changed(x, lambda y: y.as_strided((3, 2), (7, 2), 1).zero_()),
+        changed(x, lambda y: y.unfold(3, 2, 2).neg_()),
+        x[0, 0].clone().fill_diagonal_(7), x[0, 0].T.clone().fill_diagonal_(7, wrap=True),
     ]),
     "outputs that repeat": (FLOATS, lambda torch, x: [x, x, x + 1]),
 }  # fmt: skip
@@ -235,6 +249,74 @@ def test_shapes_fixes_a_size_within_its_range(torch):
         dp.compile(program, shapes={"x": [17]})
 
 
+def test_arithmetic_on_sizes_is_pythons(torch):
+    def function(torch, x):
+        n = x.shape[0]
+        numbers = -n // 2, n // -3, -20 // (n + 1), -n % 4, -n * 0.75 % 2, round(n / 2)
+        padded = torch.nn.functional.pad(x, (0, -(-n // 4) * 4 - n))
+        return [x[-n // 2 :], padded, *(x + y for y in (*numbers, torch.sym_max(n / 2, 2.25)))]
+
+    network, sizes = module_of(torch, function), [{0: torch.export.Dim.DYNAMIC}]
+    model = dp.compile(torch.export.export(network, (torch.ones(9),), dynamic_shapes=sizes))
+    for x in map(torch.arange, (4.0, 5.0, 7.0, 10.0)):
+        got = model.run({"x": x.numpy()}).values()
+        assert [y.tolist() for y in got] == [y.tolist() for y in network(x)]
+
+
+CONDITIONS = {
+    "even": lambda n: n % 2 == 0,
+    "not 7": lambda n: n != 7,
+    "square": lambda n: n**2 > 40,
+    "ratio": lambda n: n / 3 > 2.2,
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "route"), [*((case, "") for case in CONDITIONS), ("even", "saved"), ("even", "late")]
+)
+def test_a_size_for_which_the_other_branch_holds_is_refused(torch, case, route, tmp_path):
+    holds = CONDITIONS[case]
+    program = torch.export.export(
+        module_of(torch, lambda torch, x: x["a"] + 1 if holds(x["a"].shape[0]) else x["a"] - 1),
+        ({"a": torch.ones(8)},),
+        dynamic_shapes=[{"a": {0: torch.export.Dim.AUTO}}],
+        prefer_deferred_runtime_asserts_over_guards=route == "late",
+    )
+    if route == "saved":
+        torch.export.save(program, tmp_path / "program.pt2")
+        program = torch.export.load(tmp_path / "program.pt2")
+    model = dp.compile(program)
+    for n in range(2, 11):
+        if holds(n):
+            assert model.run({"x_a": np.zeros(n)})["output_0"].tolist() == [1] * n
+        else:
+            with pytest.raises(dp.Error, match="exported"):
+                model.run({"x_a": np.zeros(n)})
+
+
+def test_a_derived_size_is_tested(torch):
+    network = module_of(torch, lambda torch, x: x + x.shape[0] % 2)
+    sizes = [{0: 2 * torch.export.Dim("pairs")}]
+    model = dp.compile(torch.export.export(network, (torch.ones(8),), dynamic_shapes=sizes))
+    assert model.run({"x": np.zeros(4)})["output_0"].tolist() == [0] * 4
+    with pytest.raises(dp.Error, match=r"only for sizes with x.shape\[0\] == 2\*"):
+        model.run({"x": np.zeros(5)})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("case", ["linear", "conv", "attention"])
+def test_under_autocast(torch, case, dtype):
+    network = torch.nn.Sequential(*NETWORKS[case](torch.nn)).eval()
+    network.forward = torch.autocast("cpu", getattr(torch, dtype))(network.forward)
+    x = torch.randn(2, 4, 8, 8)
+    program = torch.export.export(network, (x,))
+    model, feeds = dp.compile(program), {program.graph_signature.user_inputs[0]: x}
+    want = network(x).detach().float()
+    np.testing.assert_allclose(model.run(feeds)["output_0"], want, atol=0.02 * want.abs().max())
+    check = model.check(feeds)
+    assert check.ok and "against NumPy and PyTorch" in str(check)
+
+
 def test_shapes_takes_the_name_of_a_dim(torch):
     network = module_of(torch, lambda torch, x: x.sum(1))
     batch = torch.export.Dim("batch")
@@ -268,6 +350,7 @@ REFUSED = {
     "logcumsumexp.* wrong": lambda torch, x: x.logcumsumexp(0),
     "antialias": lambda torch, x: resized(torch, x, "bilinear", scale_factor=0.6, antialias=True),
     "as_strided": lambda torch, x: x[..., ::2].as_strided((2, 2), (1, 2)),
+    "through unfold": lambda torch, x: changed(x, lambda y: y.unfold(2, 2, 2).mul_(2)),
     "3, which is no tensor": lambda torch, x: (x, 3),
 }
 

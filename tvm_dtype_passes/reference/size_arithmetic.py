@@ -80,6 +80,10 @@ def _equal(a: Dim, b: Dim) -> bool | None:
     return False if dims.is_at_most(a + 1, b) or dims.is_at_most(b + 1, a) else None
 
 
+def _by_nonzero(rule: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
+    return lambda a, b: rule(a, b) if _equal(b, 0) is False else None
+
+
 def _truncated(rule: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
     """A division that rounds down also rounds towards zero, where nothing is negative."""
     return lambda a, b: rule(a, b) if is_nonnegative(a) and is_nonnegative(b - 1) else None
@@ -93,9 +97,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "maximum": dims.maximum,
     "minimum": dims.minimum,
     "divide": _truncated(operator.floordiv),
-    "floor_divide": _truncated(operator.floordiv),
+    "floor_divide": _by_nonzero(operator.floordiv),
     "mod": _truncated(operator.mod),
-    "floor_mod": _truncated(operator.mod),
+    "floor_mod": _by_nonzero(operator.mod),
     "equal": _equal,
     "less": lambda a, b: _is_at_most(a + 1, b),
     "less_equal": _is_at_most,

@@ -19,14 +19,14 @@ from torch.utils._pytree import tree_leaves
 
 from ...dtypes import HALVES
 from ...errors import Error, listing
-from ...graph import needs
-from ...graph.builder import Builder, constant, stating_needs
+from ...graph.builder import constant
 from ...graph.input_shapes import Shapes
-from ...graph.program import Node, Program, Role, Value, name_values
+from ...graph.program import Program, Role, Value, name_values
 from ..onnx.importer import import_model
 from ..onnx.unsupported import unsupported_note
 from .corrections import OPSET, TRANSLATIONS, UNTRUSTED, decomposed
 from .dimensions import name_dimensions, with_derived_sizes
+from .guards import guard_nodes
 from .precision import OUR_CAST, calls, compute_as_pytorch
 from .runtimes import runtimes_of
 from .unsupported import unsupported_ops
@@ -52,7 +52,7 @@ def read(exported: ExportedProgram, shapes: Shapes | None = None) -> Program:
     name_dimensions(graph.inputs, exported)
     shapes = with_derived_sizes(shapes, exported)
     program = import_model(onnx_ir.to_proto(model), None, shapes, weights)
-    program.main.nodes[:0] = _range_requirements(exported, program.main.inputs)
+    program.main.nodes[:0] = guard_nodes(exported, program.main.inputs)
 
     declared = {node.name: node.meta.get("val") for node in translated.exported_program.graph.nodes}
     for value in program.values():
@@ -155,31 +155,13 @@ def _weight(value: Any) -> Value:
     return constant(np.array(value.const_value.numpy(), order="C"), name=value.name)
 
 
-def _range_requirements(exported: ExportedProgram, inputs: list[Value]) -> list[Node]:
-    """The graph may hold only for the sizes that it was exported for."""
-    examples = {node.name: node.meta.get("val") for node in exported.graph.nodes}
-    problem = "{!r} has the size {} where it was exported for {} to {}"
-    with Builder() as builder, stating_needs():
-        for value in inputs:
-            for size, dim in zip(getattr(examples.get(value.name), "shape", ()), value.shape):
-                is_symbolic = isinstance(size, torch.SymInt)
-                if bounds := is_symbolic and exported.range_constraints.get(size.node.expr):
-                    # PyTorch writes 2 for a size without a minimum, and lets 0 and 1 pass.
-                    low, high = (
-                        int(bounds.lower) if bounds.lower > 2 else 0,
-                        int(min(bounds.upper, 2**62)),
-                    )
-                    for pair in [(low, dim)] + [(dim, high)] * (high < 2**62):
-                        needs.at_most(*pair, problem, value.name, dim, low, str(bounds.upper))
-    return builder.nodes
-
-
 def _require_as_declared(name: str, value: Value, declared: Any) -> None:
     """A translation that passes over an argument often shows in its result's dtype or shape."""
     if not torch.is_tensor(declared):
         return
     dtype, shape = str(declared.dtype).removeprefix("torch."), list(declared.shape)
     differs = (type(a) is type(b) is int and a != b for a, b in zip(shape, value.shape))
-    if (dtype, len(shape)) != (value.dtype, value.rank) or any(differs):
+    is_folded = value.constant is not None  # a constant's cast goes by the constant's name
+    if (dtype != value.dtype and not is_folded) or len(shape) != value.rank or any(differs):
         found = f"{value.dtype}{list(value.shape)}"
         raise Error(f"PyTorch's ONNX exporter gets {name!r} wrong: {found}, not {dtype}{shape}")

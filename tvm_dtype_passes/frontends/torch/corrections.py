@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...errors import Error
+from ...errors import Error, require
+from ..onnx.converters import CONVERTERS
 
 OPSET = 20
 
@@ -137,8 +138,35 @@ def _on_sizes(onnx_name: str) -> Callable[..., Any]:
 
 
 TRANSLATIONS |= {
-    getattr(operator, name): _on_sizes(name.title()) for name in ("add", "mul", "pow", "sub")
+    **{
+        getattr(operator, name): _on_sizes(name.title())
+        for name in ("add", "mod", "mul", "pow", "sub")
+    },
+    torch.sym_max: _on_sizes("Max"),
+    torch.sym_min: _on_sizes("Min"),
 }
+
+
+@_for(TRANSLATIONS, operator.floordiv)
+def _floor_of_ratio(a, b):  # type: ignore[no-untyped-def]
+    """ONNX's Div rounds towards zero, and the exporter takes it for Python's."""
+    quotient = _on_sizes("Div")(a, b)
+    quotient.producer().domain, quotient.producer().op_type = "python", "FloorDiv"
+    return quotient
+
+
+CONVERTERS["python.FloorDiv"] = lambda a, b: a // b
+
+
+@_for(TRANSLATIONS, round)
+def _rounded_size(size, digits=None):  # type: ignore[no-untyped-def]
+    require(digits is None, "a size cannot be rounded to digits")
+    return onnx_op.Cast(onnx_op.Round(_size_as_float(size)), to=onnx_ir.DataType.INT64)
+
+
+@_for(TRANSLATIONS, torch._sym_sqrt)
+def _root_of_size(size):  # type: ignore[no-untyped-def]
+    return onnx_op.Sqrt(_size_as_float(size))
 
 
 @_for(_RULES, aten.full.default)
@@ -393,9 +421,8 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: in
     return torch.stack([x.new_zeros(shape), cut])[1]  # fails to run unless the two sizes agree
 
 
-@_for(_RULES, aten.as_strided.default)
-def _as_strided(x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
-    """Strides are about memory, and the exporter takes `x` for all of it, in row-major order."""
+def _strided_places(x: Tensor, size: Any, stride: Any, offset: Any) -> tuple[Tensor, Tensor]:
+    """`x` in the order of its memory, and where in that the elements of a view lie."""
     stored = x.permute(x.dim_order())
     start = 0 if offset is None else offset - x.storage_offset()
     last = start + sum((count - 1) * step for count, step in zip(size, stride))
@@ -404,7 +431,46 @@ def _as_strided(x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
     places = torch.full((), start)
     for count, step in zip(size, stride):
         places = places[..., None] + torch.arange(count) * step
-    return stored.flatten()[places.flatten()].view(size)
+    return stored, places.flatten()
+
+
+@_for(_RULES, aten.as_strided.default)
+def _as_strided(x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
+    """Strides are about memory, and the exporter takes `x` for all of it, in row-major order."""
+    stored, places = _strided_places(x, size, stride, offset)
+    return stored.flatten()[places].view(size)
+
+
+@_for(_RULES, aten.as_strided_scatter.default)
+def _write_strided(x: Tensor, source: Tensor, size: Any, stride: Any, offset: Any = None) -> Tensor:
+    stored, places = _strided_places(x, size, stride, offset)
+    written = stored.flatten().scatter(0, places, source.flatten()).view(stored.shape)
+    return written.permute(np.argsort(x.dim_order()).tolist())
+
+
+@_for(_RULES, aten.diagonal_scatter.default)
+def _write_diagonal(x: Tensor, source: Tensor, offset: int = 0, a: int = 0, b: int = 1) -> Tensor:
+    matrices = x.movedim((a, b), (-2, -1))
+    rows, columns = map(torch.arange, matrices.shape[-2:])
+    is_on_it = columns - rows[:, None] == offset
+    written = torch.where(is_on_it, _in_rows(source, max(-offset, 0), rows.shape[0]), matrices)
+    return written.movedim((-2, -1), (a, b)).contiguous()
+
+
+def _in_rows(diagonal: Tensor, first: int, count: int) -> Tensor:
+    """A column of `count` rows, which has the diagonal's elements from the row `first` on."""
+    padded = aten.constant_pad_nd(diagonal, (first, count))
+    return padded.index_select(-1, torch.arange(count))[..., None]
+
+
+@_for(_RULES, aten.unfold_backward.default)
+def _write_windows(windows: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Any:
+    """A write through `unfold` becomes this op, which gives 0 where no window lies."""
+    if size != step or not statically_known_true(shape[dim] % size == 0):
+        raise Error(
+            "PyTorch exports a write through unfold wrongly, unless its windows tile the axis"
+        )
+    return NotImplemented
 
 
 @_for(_RULES, aten.take.default)

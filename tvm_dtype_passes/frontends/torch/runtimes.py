@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,15 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def runtimes_of(exported: ExportedProgram, inputs: list[str]) -> tuple[Runtime, ...]:
-    """Which casts to 16 bits round in our import cannot be told in PyTorch's graph, so both
-    readings are tried. `inputs` are our names for the tensors that it takes."""
+    """Which casts to 16 bits round in our import cannot be told in PyTorch's graph, so three
+    readings are tried: none does, those of weights do, or all do.
+
+    `inputs` are our names for the tensors that it takes."""
     checksums = _checksums(exported)
 
-    def run(rounds: bool, feeds: dict[str, np.ndarray], _: list[Node]) -> list[np.ndarray]:
+    def run(
+        rounds: Callable[[Any], bool], feeds: dict[str, np.ndarray], _: list[Node]
+    ) -> list[np.ndarray]:
         require(_checksums(exported) == checksums, "its weights have changed since it was compiled")
         tensors = (torch.from_numpy(np.array(feeds[name])) for name in inputs)
         given = exported.graph_signature.input_specs
@@ -30,11 +35,13 @@ def runtimes_of(exported: ExportedProgram, inputs: list[str]) -> tuple[Runtime, 
             if spec.kind.name == "USER_INPUT"
         ]
         arguments, keywords = tree_unflatten(leaves, exported.call_spec.in_spec)
+        module = _unguarded(exported)
         with torch.no_grad(), _InFloat32(rounds):
-            results = _unguarded(exported)(*arguments, **keywords)
+            results = module(*arguments, **keywords)
         return [np.asarray(_wide(x)) for x in tree_leaves(results) if x is not None]
 
-    return tuple(Runtime("PyTorch", functools.partial(run, rounds)) for rounds in (False, True))
+    readings = (lambda x: False), (lambda x: isinstance(x, torch.nn.Parameter)), (lambda x: True)
+    return tuple(Runtime("PyTorch", functools.partial(run, rounds)) for rounds in readings)
 
 
 def _checksums(exported: ExportedProgram) -> list[int]:
@@ -47,6 +54,9 @@ def _checksums(exported: ExportedProgram) -> list[int]:
 
 
 def _unguarded(exported: ExportedProgram) -> Any:
+    autocast = torch.ops.higher_order.wrap_with_autocast
+    if any(node.target is autocast and node.args[2] for node in exported.graph.nodes):
+        exported = exported.run_decompositions({})  # this writes out the casts of each region
     module = exported.module()
     for node in module.graph.find_nodes(
         op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
@@ -63,17 +73,19 @@ def _wide(item: Any) -> Any:
 
 
 class _InFloat32(torch.overrides.TorchFunctionMode):
-    """Each op gets float32 for 16 bits. With `rounds`, an op that names a dtype rounds to it."""
+    """Each op gets float32 for 16 bits. An op that names a dtype rounds to it, if its operand
+    `rounds`."""
 
-    def __init__(self, rounds: bool) -> None:
+    def __init__(self, rounds: Callable[[Any], bool]) -> None:
         super().__init__()
         self._rounds = rounds
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
         named = [x for x in tree_leaves(given) if isinstance(x, torch.dtype) and x in _HALVES]
+        is_rounded = bool(named) and self._rounds(next(iter(args), None))
         args, kwargs = tree_map(_wide, given)
         result = function(*args, **kwargs)
-        if named and self._rounds:
+        if is_rounded:
             return tree_map_only(torch.Tensor, lambda x: x.to(named[0]).float(), result)
         return result

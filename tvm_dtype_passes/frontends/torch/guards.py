@@ -1,0 +1,204 @@
+"""Tests at run time what a program assumed of its sizes, such as `n % 2 == 0` for a branch.
+
+PyTorch states each guard as a Python expression. That is translated here, and never executed.
+"""
+
+import ast
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils._pytree import keystr, tree_leaves_with_path
+from torch.utils._sympy.printers import PythonPrinter
+
+from ...errors import Error
+from ...graph import needs
+from ...graph.builder import Builder, constant, emit, op, stating_needs
+from ...graph.casts import cast
+from ...graph.indexing import scalar
+from ...graph.program import Node, Value
+from ..onnx.converters.operands import sizes
+
+_SIZE = re.compile(r"\.size\(\)\[(\d+)\]")
+_OF_MEMORY = re.compile(r"\.(stride|storage_offset)\(")  # a feed's layout does not matter to us
+
+
+def guard_nodes(exported: ExportedProgram, inputs: list[Value]) -> list[Node]:
+    """The nodes that refuse the sizes for which the graph does not hold."""
+    by_name = {value.name: value for value in inputs}
+    examples = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+    with Builder() as builder:
+        variables: dict[str, Value] = {}
+        expected: list[tuple[Any, Value]] = []
+        for name, value in by_name.items():
+            _require_ranges(exported, value, examples.get(name))
+            for key, size, actual in _symbolic_sizes(value, examples.get(name)):
+                variables[key] = actual
+                expected.append((size.node.expr, actual))
+        conditions = [*_relations(expected, variables), *_assertions(exported, variables)]
+        for condition in dict.fromkeys([*conditions, *_guards(exported)]):
+            _require(condition, variables)
+        return builder.finish(inputs, []).nodes
+
+
+def _symbolic_sizes(value: Value, example: Any) -> Iterator[tuple[str, Any, Value]]:
+    """Each with the variable that stands for it in a guard, and with its value in a run."""
+    if isinstance(example, torch.SymInt):
+        yield value.name, example, value
+    for axis, size in enumerate(getattr(example, "shape", ())):
+        if isinstance(size, torch.SymInt):
+            yield f"{value.name}_size{axis}", size, scalar(value.shape[axis])
+
+
+def _require_ranges(exported: ExportedProgram, value: Value, example: Any) -> None:
+    problem = "{!r} has the size {} where it was exported for {} to {}"
+    for size, dim in zip(getattr(example, "shape", ()), value.shape):
+        if isinstance(size, torch.SymInt) and size.node.expr in exported.range_constraints:
+            bounds = exported.range_constraints[size.node.expr]
+            # PyTorch writes 2 for a size without a minimum, and lets 0 and 1 pass.
+            low, high = int(bounds.lower) if bounds.lower > 2 else 0, int(min(bounds.upper, 2**62))
+            with stating_needs():
+                for pair in [(low, dim)] + [(dim, high)] * (high < 2**62):
+                    needs.at_most(*pair, problem, value.name, dim, low, str(bounds.upper))
+
+
+def _relations(expected: list[tuple[Any, Value]], variables: dict[str, Value]) -> Iterator[str]:
+    """That a size such as `2*n` is one. This also gives PyTorch's symbols their values."""
+    names = {value: name for name, value in variables.items()}
+    for size, actual in sorted(expected, key=lambda pair: not pair[0].is_Symbol):
+        unknown = [symbol for symbol in size.free_symbols if symbol.name not in variables]
+        if len(unknown) == 1 and len(size.free_symbols) == 1 and size.diff(*unknown).is_Integer:
+            offset, factor = int(size.subs(*unknown, 0)), int(size.diff(*unknown))
+            variables[unknown[0].name] = (actual - offset) // factor
+        if not size.is_Symbol and all(symbol.name in variables for symbol in size.free_symbols):
+            yield f"{names[actual]} == {PythonPrinter().doprint(size)}"
+
+
+def _assertions(exported: ExportedProgram, variables: Mapping[str, Value]) -> Iterator[str]:
+    """Those in the graph that are about the inputs' sizes. A guard may be deferred to one."""
+    target = torch.ops.aten._assert_scalar.default
+    for node in exported.graph.find_nodes(op="call_function", target=target):
+        claim = getattr(node.args[0], "meta", {}).get("val")
+        condition = claim.node.expr if isinstance(claim, torch.SymBool) else sympy.true
+        if all(symbol.name in variables for symbol in condition.free_symbols):
+            yield PythonPrinter().doprint(condition)
+
+
+def _guards(exported: ExportedProgram) -> Iterator[str]:
+    """With `x_size0` for PyTorch's `L['x'].size()[0]`."""
+    arguments, keywords = exported.example_inputs or ((), {})
+    parameters = exported.module_call_graph[0].signature.forward_arg_names or ()
+    paths = (path for path, _ in tree_leaves_with_path(dict(zip(parameters, arguments)) | keywords))
+    specs = (
+        spec for spec in exported.graph_signature.input_specs if spec.kind.name == "USER_INPUT"
+    )
+    sources: dict[str, str] = {}
+    for position, spec in enumerate(specs):
+        path = next(paths, ())
+        packed = re.sub(r"^\['(\w+)_(\d+)'\]", r"['\1'][\2]", keystr(path))  # one of `*args`
+        spellings = f"['flat_args'][{position}]", *filter(None, (packed, keystr(path)))
+        sources |= {f"L{source}": spec.arg.name for source in spellings}
+    for guard in itertools.filterfalse(_OF_MEMORY.search, exported._guards_code):
+        for source in sorted(sources, key=len, reverse=True):
+            guard = guard.replace(source, sources[source])
+        yield _SIZE.sub(r"_size\1", guard)
+
+
+def _require(condition: str, variables: Mapping[str, Value]) -> None:
+    try:
+        excess = _excess(ast.parse(condition, mode="eval").body, variables)
+    except (KeyError, SyntaxError) as error:
+        raise Error(f"the program holds only if {condition}, which cannot be tested") from error
+    (size,) = sizes(op.maximum(excess, 0))
+    shown = re.sub(r"_size(\d+)\b", r".shape[\1]", condition)
+    with stating_needs():
+        needs.at_most(size, 0, f"the program was exported only for sizes with {shown}")
+
+
+def _excess(condition: ast.expr, variables: Mapping[str, Value]) -> Value:
+    """An integer that is positive just where the condition is false."""
+    match condition:
+        case ast.Constant(value=truth):
+            return scalar(int(not truth))
+        case ast.UnaryOp(op=ast.Not(), operand=opposite):
+            return 1 - _excess(opposite, variables)
+        case ast.BoolOp(op=kind, values=parts):
+            combine = op.maximum if isinstance(kind, ast.And) else op.minimum
+            return functools.reduce(combine, (_excess(part, variables) for part in parts))
+        case ast.Compare(left=left, ops=kinds, comparators=others):
+            pairs = itertools.pairwise(_number(side, variables) for side in (left, *others))
+            excesses = (_COMPARISONS[type(k)](_sign(*pair)) for k, pair in zip(kinds, pairs))
+            return functools.reduce(op.maximum, excesses)
+    raise KeyError(ast.unparse(condition))
+
+
+def _sign(a: Value, b: Value) -> Value:
+    """An integer with the sign of `a - b`."""
+    difference = _arithmetic("subtract", a, b)
+    return difference if difference.dtype == "int64" else _whole(op.sign(difference))
+
+
+def _number(expression: ast.expr, variables: Mapping[str, Value]) -> Value:
+    match expression:
+        case ast.Constant(value=number):
+            return constant(number, "float64" if isinstance(number, float) else "int64")
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_number(operand, variables)
+        case ast.BinOp(left=left, op=ast.Pow(), right=ast.Constant(value=int(count))) if count > 0:
+            return functools.reduce(op.multiply, [_number(left, variables)] * count)
+        case ast.BinOp(left=left, op=kind, right=right):
+            return _OPERATORS[type(kind)](_number(left, variables), _number(right, variables))
+        case ast.Call(func=function, args=operands):
+            return _FUNCTIONS[ast.unparse(function)](*(_number(x, variables) for x in operands))
+    return variables[ast.unparse(expression)]
+
+
+def _arithmetic(name: str, *operands: Value, dtype: str = "int64") -> Value:
+    """In float64 once a float takes part, as Python's is."""
+    dtype = "float64" if any(x.dtype == "float64" for x in operands) else dtype
+    first, *others = (cast(x, dtype) for x in operands)
+    return functools.reduce(functools.partial(emit, name), others, first)
+
+
+def _real(x: Value) -> Value:
+    return cast(x, "float64")
+
+
+def _whole(x: Value) -> Value:
+    return cast(x, "int64")
+
+
+# The excess, from the difference of the two sides.
+_COMPARISONS: dict[type, Callable[[Value], Value]] = {
+    ast.Eq: lambda d: op.maximum(d, -d),
+    ast.NotEq: lambda d: op.minimum(1 - d, 1 + d),
+    ast.Lt: lambda d: d + 1,
+    ast.LtE: lambda d: d,
+    ast.Gt: lambda d: 1 - d,
+    ast.GtE: lambda d: -d,
+}
+_OPERATORS: dict[type, Callable[..., Value]] = {
+    ast.Add: functools.partial(_arithmetic, "add"),
+    ast.Sub: functools.partial(_arithmetic, "subtract"),
+    ast.Mult: functools.partial(_arithmetic, "multiply"),
+    ast.FloorDiv: functools.partial(_arithmetic, "floor_divide"),
+    ast.Mod: functools.partial(_arithmetic, "floor_mod"),
+    ast.Div: functools.partial(_arithmetic, "divide", dtype="float64"),
+    ast.Pow: functools.partial(_arithmetic, "power", dtype="float64"),
+}
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "abs": lambda x: op.maximum(x, -x),
+    "max": functools.partial(_arithmetic, "maximum"),
+    "min": functools.partial(_arithmetic, "minimum"),
+    "round": lambda x: _whole(op.round(_real(x))),
+    "math.ceil": lambda x: _whole(op.ceil(_real(x))),
+    "math.floor": lambda x: _whole(op.floor(_real(x))),
+    "math.trunc": _whole,
+    "torch.sym_float": _real,
+    "torch._sym_sqrt": lambda x: op.sqrt(_real(x)),
+}
