@@ -28,7 +28,8 @@ _GROUP_ELEMENTS = 32 * 1024
 _BLOCK_ROWS = 108, 288  # the most in a deep block, and in a shallow one
 _FETCHING_ROWS = 48  # so many rows of a block share the fetching of the next panel
 _WORTH_THREADS = 30_000  # multiplications
-_STREAMS = 4  # a core reads memory a fifth faster at this many places than at one
+_STREAMS = 4  # steps of a few rows that are in flight together
+_AHEAD = 4096  # bytes
 _LINE = 64  # bytes
 _CACHE_WAY = 1024  # elements between rows that would evict each other
 
@@ -276,12 +277,21 @@ class ProductLoops:
         if height <= FEW_ROWS and (rows == height or not isinstance(rows, int)):
             length = code.let(tir.truncdiv(count, _STREAMS))
             with code.loop(0, length) as step:
-                yield [step + length * stream for stream in range(_STREAMS)]
+                if self.emitter.cpu.reads_in_streams:
+                    yield [step + length * stream for stream in range(_STREAMS)]
+                else:
+                    self._fetch_ahead(panel + step * (_STREAMS * self.span) * self.stride)
+                    yield [step * _STREAMS + offset for offset in range(_STREAMS)]
             with code.loop(length * _STREAMS, count) as step:
                 yield [step]
             return
         for step in self._fetching(tile, panel, count, self.span):
             yield [step]
+
+    def _fetch_ahead(self, position: Expr) -> None:
+        size = np.dtype(self.panels.dtype).itemsize
+        for offset in range(0, _STREAMS * self.span * self.width * size, _LINE):
+            self.code.prefetch(self.array, position + (_AHEAD + offset) // size)
 
     def _fetching(self, tile: Tile, panel: Expr, count: Expr, span: int) -> Iterator[Expr]:
         """While the tiles of a block work on part of a panel, they fetch the next between them."""
