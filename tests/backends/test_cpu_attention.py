@@ -53,7 +53,16 @@ def test_of_symbolic_sizes_with_heads_side_by_side():
         return permute(attend(*heads, mask), [0, 2, 1, 3])
 
     shapes = [(BATCH, n, 3, 8) for n in (LENGTH, KEYS, KEYS)] + [(BATCH, 1, LENGTH, KEYS)]
-    sizes = [(2, 99, 99), (1, 1, 1300), (1, 2, 7), (3, 51, 1), (0, 5, 5), (1, 0, 5)]
+    sizes = [
+        (2, 99, 99),
+        (1, 1, 1300),
+        (1, 2, 7),
+        (3, 51, 1),
+        (1, 9, 33),
+        (1, 9, 64),
+        (0, 5, 5),
+        (1, 0, 5),
+    ]
     sizes = [dict(zip([BATCH, LENGTH, KEYS], numbers)) for numbers in sizes]
     assert "attention" in check(layer, *((F32, shape) for shape in shapes), sizes=sizes)
 

@@ -2,10 +2,11 @@
 
 import math
 
+from ....graph import dims
 from ....tvm_ir.version import tir
 from ..fusion import terms
-from ..fusion.terms import Blockwise, Index, Piece, Product, volume
-from .code import Expr, ceil_divide, integer, load
+from ..fusion.terms import Apply, Blockwise, Index, Load, Piece, Product, Reduce, Term, volume
+from .code import Expr, ceil_divide, integer, literal, load
 from .elementwise_loops import row_values
 from .points import Emitter, Known, Point
 from .product_loops import Block, ProductLoops, Tile
@@ -21,6 +22,11 @@ class AttentionLoops(ProductLoops):
         *_, self.scores, self.weights = (
             term for term in terms.walk(product) if isinstance(term, Blockwise)
         )
+        # Keys of minus infinity fill the last vector, so that a softmax has no odd lanes.
+        self.keys, lanes = volume(product.depth), emitter.cpu.stride
+        if _ignores_minus_infinity(self.weights.operands[0], self.scores):
+            self.keys = dims.normal((self.keys + lanes - 1) // lanes * lanes)
+            self.pitch = self.code.size((self.keys + 31) // 32 * 32 + 16)
         self.scoring = _ScoreLoops(emitter, self.scores, self.pitch)
         both = math.lcm(self.height, self.scoring.height)  # only the last block may have odd rows
         self.queries = -(-_QUERIES // both) * both
@@ -40,9 +46,14 @@ class AttentionLoops(ProductLoops):
                     self._tasks(block, integer(0), block.tiles * self.panel_count, room)
 
     def _widen(self, block: Block) -> None:
-        emitter, code, axes = self.emitter, self.code, self.weights.axes
+        emitter, code, (*queries, (key, _)) = self.emitter, self.code, self.weights.axes
+        axes, lanes = (*queries, (key, self.keys)), emitter.cpu.stride
+        if self.keys != volume(self.product.depth):
+            with code.loop(0, block.rows) as row, code.when(self.depth > 0):
+                last = row * self.pitch + code.size(self.keys) - lanes
+                code.store(block.array, last, literal(-math.inf, "float32", lanes))
         self.scoring.fill(block, self.queries)
-        piece, key = Piece(axes, self.weights.operands[0], Index()), axes[-1][0]
+        piece = Piece(axes, self.weights.operands[0], Index())
         with code.loop(0, block.rows) as row:
             number = block.item * code.size(volume(self.rows)) + block.first + row
             point, start = Point(emitter.unravel(number, axes[:-1])), code.let(row * self.pitch)
@@ -51,6 +62,22 @@ class AttentionLoops(ProductLoops):
             }
             for at, value in row_values(emitter, piece, point, axes[-1:], True, given):
                 code.store(block.array, start + at.coordinates[key], value)
+
+
+def _ignores_minus_infinity(weights: Term, scores: Term) -> bool:
+    """Whether it is a softmax of the scores alone, so that such keys add nothing."""
+
+    def is_of_scores(term: Term) -> bool:
+        match term:
+            case Reduce(op="add", operands=(Apply(op="exp_of_nonpositive"),)):
+                return True
+            case Reduce(op="maximum_dropping_nan", operands=(x,)):
+                while isinstance(x, Apply) and x.op == "cast":
+                    (x,) = x.operands
+                return x is scores
+        return not isinstance(term, Load | Reduce)
+
+    return all(map(is_of_scores, terms.walk(weights, known=[scores])))
 
 
 class _ScoreLoops(ProductLoops):

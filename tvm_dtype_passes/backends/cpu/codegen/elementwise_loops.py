@@ -159,11 +159,12 @@ def _reduce(
     steps = dims.normal(terms.volume(row) // (lanes if along_row else 1))
     is_short = reduction.op != "add" or (isinstance(steps, int) and steps <= _MOST_IN_FLOAT32)
     partial = code.allocate("float32", lanes, "partial")
-    code.store(partial, 0, literal(_STARTS[reduction.op], "float32", lanes))
-    is_softmax = isinstance(operand, Apply) and operand.op == "exp_of_nonpositive"
-    long_sum = (
-        None if is_short else _LongSum(code, partial, lanes, _SOFTMAX_RUN if is_softmax else 1)
+    code.store(
+        partial, 0, literal(_STARTS[reduction.op.removesuffix("_dropping_nan")], "float32", lanes)
     )
+    is_softmax = isinstance(operand, Apply) and operand.op == "exp_of_nonpositive"
+    way = (_SOFTMAX_RUN, "float32") if is_softmax else (1, "float64")
+    long_sum = None if is_short else _LongSum(code, partial, lanes, *way)
     found = {}
     if keep:
         kept = code.allocate("float32", code.size(terms.volume(row) + 1), "row")
@@ -190,11 +191,11 @@ def across_lanes(code: Code, op: str, vector: Expr) -> Expr:
 
 
 class _LongSum:
-    """Moves a float32 sum into a float64 one after each `run` of terms."""
+    """Moves a float32 sum into a second one, of `dtype`, after each `run` of terms."""
 
-    def __init__(self, code: Code, partial: Any, lanes: int, run: int) -> None:
+    def __init__(self, code: Code, partial: Any, lanes: int, run: int, dtype: str) -> None:
         self.code, self.partial, self.lanes, self.run = code, partial, lanes, run
-        self.wide = code.allocate("float64", lanes, "wide")
+        self.dtype, self.wide = dtype, code.allocate(dtype, lanes, "wide")
         self.count = code.allocate("int64", 1, "count")
         code.store(self.wide, 0, literal(0, "float32", lanes))
         code.store(self.count, 0, integer(0))
@@ -208,5 +209,5 @@ class _LongSum:
             code.store(self.count, 0, integer(0))
 
     def total(self) -> Expr:
-        recent = convert(load(self.partial, 0, self.lanes), "float64")
+        recent = convert(load(self.partial, 0, self.lanes), self.dtype)
         return self.code.let(load(self.wide, 0, self.lanes) + recent)

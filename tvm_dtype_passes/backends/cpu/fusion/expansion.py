@@ -20,7 +20,10 @@ from .rules import FLOATS, widens_a_constant
 
 def expand(program: Program) -> Program:
     """Always a new program, since fusion changes its nodes."""
-    constants = Constants(program)
+    # These come first, so that their rearranged weights are folded like any others.
+    transposed = (n for n in program.walk() if n.op == "conv_transpose" and is_expanded(n))
+    plan = Plan(replaced=dict.fromkeys(transposed, pictures.conv_transpose), keep_storage=True)
+    constants = Constants(program := plan.apply(program))
     replaced = quantized_products(program, constants)
     replaced |= _folded_weights(program, constants, spared=replaced)
     for node in program.walk():
@@ -125,7 +128,9 @@ def _power(node: Node, x: Value, exponent: Value) -> Value:
 def _softmax(node: Node, x: Value) -> Value:
     """With one division for a row. Its sum is at least 1, so the reciprocal loses no range."""
     row = {"axes": (node.attrs["axis"],), "keepdims": True}
-    powers = op.exp(x - op.max(x, **row))
+    largest = op.max(x, **row)
+    largest.producer.drops_nan = True  # the sum hands a NaN on to the whole row
+    powers = op.exp(x - largest)
     return powers * (1 / op.sum(powers, **row))
 
 

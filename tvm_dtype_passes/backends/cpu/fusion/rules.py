@@ -126,7 +126,10 @@ def _elementwise(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
 
 def _is_less_its_maximum(term: Term) -> bool:
     match term:
-        case Apply(op="subtract", operands=(x, Reduce(op="maximum", operands=(among,)))):
+        case Apply(
+            op="subtract",
+            operands=(x, Reduce(op="maximum" | "maximum_dropping_nan", operands=(among,))),
+        ):
             return x is among
     return False
 
@@ -150,9 +153,8 @@ def _reduction(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     axes = tuple((axis, value.shape[axis]) for axis in sorted(set(node.attrs["axes"])))
     if x.anchor not in (None, axes) or x.space != value.shape:
         raise MustStore(value)
-    result: Term = Reduce(
-        "float32", _REDUCTIONS[node.op], axes, operands=(cast(x.term, "float32"),)
-    )
+    name = _REDUCTIONS[node.op] + "_dropping_nan" * node.drops_nan
+    result: Term = Reduce("float32", name, axes, operands=(cast(x.term, "float32"),))
     if node.op == "mean":
         result = Apply(
             "float32", "divide", operands=(result, Scalar("float32", terms.volume(axes)))

@@ -131,7 +131,7 @@ class Gather(Term):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Term):
-    op: str  # "add", "maximum" or "minimum"
+    op: str  # "add", or an elementwise maximum or minimum
     axes: Axes
 
 
