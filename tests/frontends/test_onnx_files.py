@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 from onnx_models import assert_identical, bfloat16, compiled, noise, one_node, parse
 
 import tvm_dtype_passes as dp
+from tvm_dtype_passes.cli import main
 
 WEIGHTS = noise(4, 8, dtype="bfloat16")
 
@@ -261,7 +262,24 @@ def damaged(content, random):
     return content
 
 
-def test_damaged_bytes_give_a_model_or_an_error(tmp_path):
+def in_the_command(path):
+    status = main(["convert", str(path), "-o", f"{path}.out", "--precision", "bfloat16"])
+    if status:
+        raise dp.Error(f"the status is {status}")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("call", "count"),
+    [
+        (dp.from_onnx, 600),
+        (dp.to_onnx, 150),
+        (in_the_command, 60),
+        pytest.param(dp.explain, 1000, marks=pytest.mark.slow),
+        pytest.param(in_the_command, 3000, marks=pytest.mark.slow),
+    ],
+)
+def test_damaged_bytes_give_a_model_or_an_error(tmp_path, call, count):
     text = """(bfloat16[n, 2, 4, 4] x, bool c) => (y) {
         a = Conv<pads = [1, 1, 1, 1], strides = [1, 1]>(x, w)
         b = MaxPool<kernel_shape = [2, 2]>(a)
@@ -273,11 +291,12 @@ def test_damaged_bytes_give_a_model_or_an_error(tmp_path):
                else_branch = e () => (q) { q = Mul(g, g) }>(c)
     }"""
     constants = {"pads": [0, 0, 1, 0, 0, 0, 0, 1], "shape": [0, 2, -1], "index": [0, 3]}
-    content = parse(text, w=noise(2, 2, 3, 3, dtype="bfloat16"), **constants).SerializeToString()
+    model = parse(text, 11, w=noise(2, 2, 3, 3, dtype="bfloat16"), **constants)
+    content = model.SerializeToString()
     random, path, imported = np.random.default_rng(0), tmp_path / "model.onnx", 0
-    for _ in range(600):
+    for _ in range(count):
         path.write_bytes(damaged(content, random))
         with contextlib.suppress(dp.Error):
-            dp.from_onnx(path)
+            call(path)
             imported += 1
-    assert 0 < imported < 600
+    assert 0 < imported < count

@@ -1,6 +1,8 @@
 """Reading a model's file and its tensors, neither of which is trusted."""
 
 import math
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto, helper, numpy_helper
 
 from ... import dtypes
-from ...errors import Error
+from ...errors import Error, require
 
 _LFS_POINTER = b"version https://git-lfs"
 _ZIP_ARCHIVE = b"PK\x03\x04"
@@ -42,27 +44,58 @@ def load_model(path: Path) -> onnx.ModelProto:
 def load_for_editing(source: Path | onnx.ModelProto) -> Any:
     """A copy in onnx-ir, which shares the tensors and leaves external ones in their files."""
     if isinstance(source, onnx.ModelProto):
-        model = onnx_ir.from_proto(source)
-    else:
-        model = onnx_ir.from_proto(load_model(source))
-        onnx_ir.external_data.set_base_dir(model.graph, source.parent)
-    model.graph.sort()
+        return deserialized(source)
+    model = deserialized(load_model(source))
+    onnx_ir.external_data.set_base_dir(model.graph, source.parent)
     return model
+
+
+def deserialized(proto: onnx.ModelProto) -> Any:
+    """The model in onnx-ir, with its nodes in order. What it can't write back is refused."""
+    for message in _messages(proto):
+        _require_intact(message)
+    try:
+        model = onnx_ir.from_proto(proto)
+        for graph in model.graph, *model.functions.values():
+            graph.sort()
+        model.clone()  # fails on a tensor that nothing defines
+    except (RuntimeError, TypeError, ValueError) as error:  # onnx-ir wraps the cause many times
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise Error(f"the model is damaged: {str(cause)[:200]}") from error
+    return model
+
+
+def _require_intact(message: Any) -> None:
+    for field in (x for x in message.DESCRIPTOR.fields if x.type == x.TYPE_STRING):
+        content = getattr(message, field.name)
+        for text in [content] if isinstance(content, str | bytes) else content:
+            require(isinstance(text, str), f"the model is damaged: {text[:80]!r} is not UTF-8")
+    if isinstance(message, TensorProto) and message.data_type != TensorProto.STRING:
+        _numpy_dtype(message.data_type, f"the tensor {message.name!r}")
+    if isinstance(message, onnx.AttributeProto):
+        require(message.type, f"the model is damaged: the attribute {message.name!r} has no type")
+
+
+def _messages(model: onnx.ModelProto) -> Iterator[Any]:
+    """The model and all its parts. No tensor's data is copied."""
+    found: list[Any] = [model]
+    for message in found:
+        yield message
+        for field in (field for field in message.DESCRIPTOR.fields if field.message_type):
+            content = getattr(message, field.name)
+            if not isinstance(content, Message):
+                found += content
+            elif message.HasField(field.name):
+                found.append(content)
 
 
 def external_files(path: Path) -> set[Path]:
     """The files that hold a model's external data."""
-    found: set[Path] = set()
-    messages: list[Any] = [load_model(path)]
-    for message in messages:
-        if isinstance(message, TensorProto):
-            locations = (entry.value for entry in message.external_data if entry.key == "location")
-            found.update(path.parent / location for location in locations)
-            continue
-        for field, content in message.ListFields():
-            if field.message_type:
-                messages += [content] if isinstance(content, Message) else content
-    return found
+    tensors = (x for x in _messages(load_model(path)) if isinstance(x, TensorProto))
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return {path.parent / os.fsdecode(e.value) for e in entries if e.key == "location"}
 
 
 def fed_names(path: Path) -> list[str]:

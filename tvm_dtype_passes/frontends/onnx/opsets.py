@@ -22,7 +22,12 @@ from .importer import import_model, opset_of
 from .tracing import Trace
 
 _HIDDEN = "hidden.from.the.converter"  # it passes over the nodes of other domains
-_FAILURES = RuntimeError, onnx.shape_inference.InferenceError, version_converter.ConvertError
+_FAILURES = (
+    RuntimeError,
+    ValueError,
+    onnx.shape_inference.InferenceError,
+    version_converter.ConvertError,
+)
 
 
 def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:

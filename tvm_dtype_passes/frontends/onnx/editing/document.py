@@ -18,7 +18,7 @@ from ....files import replacing
 from ....graph import dims
 from ....graph.builder import constant
 from ....graph.program import Program
-from ..files import load_model, load_tensor
+from ..files import deserialized, load_model, load_tensor
 from ..importer import import_model
 from ..opsets import with_opset
 from ..tracing import Trace
@@ -26,7 +26,12 @@ from .editor import Editor, code_of, graphs_of, values_of
 
 _SMALL = 1024  # elements of a constant whose numbers ONNX's shape inference may need
 _MOST_BYTES = 2_000_000_000  # of the tensors in one protobuf, which ends at 2**31
-_ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError)
+_ONNX_ERRORS = (
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    RuntimeError,
+    ValueError,
+)
 
 
 @dataclasses.dataclass
@@ -40,7 +45,7 @@ class Document:
         path = source if isinstance(source, Path) else None
         proto = load_model(source) if isinstance(source, Path) else copy.deepcopy(source)
         require(proto.graph.output, "the model has no graph with outputs")
-        model = ir.from_proto(proto)
+        model = deserialized(proto)
         for graph in graphs_of(model):
             for value in graph.initializers.values():
                 value.const_value = _loaded(value.const_value, path)
@@ -48,7 +53,6 @@ class Document:
                 for name, attribute in list(node.attributes.items()):
                     if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                         node.attributes[name] = ir.AttrTensor(name, _loaded(attribute.value, path))
-            graph.sort()
         # An input with an initializer is a constant here, as it is in the importer.
         fed = [value for value in model.graph.inputs if not value.is_initializer()]
         model.graph.inputs.clear()
