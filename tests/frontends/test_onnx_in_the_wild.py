@@ -32,9 +32,10 @@ def test_an_affine_grid_whose_corners_coincide_is_refused():
 
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
-def test_a_blank_auto_pad_keeps_ceil_mode(op):
+@pytest.mark.parametrize("auto_pad", ["", "VALID"])
+def test_an_auto_pad_that_pads_nothing_keeps_ceil_mode(op, auto_pad):
     feeds, window = {"x": abs(noise(1, 1, 5, 6))}, {"kernel_shape": [2, 2], "strides": [2, 2]}
-    assert_as_onnx_runtime(one_node(op, feeds, auto_pad="", ceil_mode=1, **window), feeds)
+    assert_as_onnx_runtime(one_node(op, feeds, auto_pad=auto_pad, ceil_mode=1, **window), feeds)
 
 
 @pytest.mark.parametrize(
@@ -136,3 +137,19 @@ def test_a_function_in_a_function_with_a_norm_and_a_default():
     normal = WIDE / np.sqrt(np.square(WIDE).mean(1, keepdims=True))
     got = compiled(parse(text, 14, gain=np.ones(3, "float16")))({"x": HALF})
     assert_close(got, [np.maximum(normal, normal / 2)])
+
+
+def test_an_stft_of_a_signal_of_rank_2():
+    constants = {"hop": np.int64(5), "window": np.hanning(8).astype("float32")}
+    feeds = {"x": noise(2, 30)}
+    assert_as_onnx_runtime(one_node("STFT", feeds, constants), feeds, atol=1e-5)
+
+
+@pytest.mark.slow_on_relay
+def test_a_squeeze_without_axes_of_a_symbolic_size_in_a_graph_without_a_name():
+    model = parse("(float[n,1,3] x) => (y) { y = Squeeze(x) }")
+    model.graph.ClearField("name")
+    built = dp.compile(model)
+    assert_close(built.run({"x": noise(2, 1, 3)}).values(), [noise(2, 1, 3)[:, 0]])
+    with pytest.raises(dp.Error, match="symbolic sizes other than 1"):
+        built.run({"x": noise(1, 1, 3)})

@@ -36,7 +36,7 @@ from .tracing import UNKNOWN, Trace
 from .unsupported import listing_unsupported
 
 # These turn a constant of float8, int4 and the like into a dtype that TVM has.
-_DECODERS = ("Cast", "DequantizeLinear")
+_DECODERS = ("Cast", "DequantizeLinear", "GatherBlockQuantized")
 
 
 @gc_paused()

@@ -29,6 +29,10 @@ def runtimes_of(source: Path | onnx.ModelProto) -> tuple[Runtime, ...]:
         require(_stamp(source) == stamp, "the file has changed since it was compiled")
         model = load_for_editing(source)
         widen_but_round(model, {node.source.name for node in unrounded if node.source})
+        for node in model.graph.all_nodes():
+            node.attributes.pop("accuracy_level", None)  # it lets MatMulNBits round to 8 bits
+            is_sliding = node.attributes.get_int("sliding_window_cache")
+            require(not is_sliding, "it leaves the unused rows of a sliding cache uninitialized")
         with tempfile.TemporaryDirectory() as folder:  # a protobuf ends at 2 GB
             ir.save(model, Path(folder, "wide.onnx"), external_data="wide.data")
             return execute(Path(folder, "wide.onnx"), feeds)

@@ -64,7 +64,10 @@ def flatten(x: Value, *, axis: int) -> Value:
 @converts("Squeeze")
 def _squeeze(x: Value, axes: Ints | None = None) -> Value:
     if axes is None or not numbers(axes, "the axes"):
-        require(dims.is_static(x.shape), f"the result's rank depends on the sizes of {x}")
+        problem = "Squeeze has no axes, and was imported for symbolic sizes other than 1, not {}"
+        with stating_needs():
+            for size in (size for size in x.shape if not isinstance(size, int)):
+                needs.at_most(dims.minimum(size, 2 - size), 0, problem, x.shape)
         return reshape(x, [dim for dim in x.shape if dim != 1])
     dropped = axes_of(axes, x.rank)
     x = with_shape(x, [1 if axis in dropped else dim for axis, dim in enumerate(x.shape)])

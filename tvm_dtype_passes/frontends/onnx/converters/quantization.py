@@ -52,7 +52,7 @@ def _quantize_linear(
     return quantize(x, scale, zero, zero_point.dtype, division)
 
 
-def _in_a_dtype_of_tvm(x: Value) -> Value:
+def in_a_dtype_of_tvm(x: Value) -> Value:
     """Integers of a few bits stay integers, which our kernels pack again."""
     return x if x.dtype in dtypes.ALL else convert(x, "int8" if "int" in x.dtype else "float32")
 
@@ -71,7 +71,7 @@ def _dequantize_linear(
     require(dtype in dtypes.FLOATS, f"cannot dequantize to {dtype}")
 
     given = x, scale, constant(0, "int8") if zero_point is None else zero_point
-    x, *parameters = map(_in_a_dtype_of_tvm, given)
+    x, *parameters = map(in_a_dtype_of_tvm, given)
     placed = (_broadcastable(parameter, x, axis, block_size) for parameter in parameters)
     return op.dequantize(x, *placed, dtype=dtype)
 

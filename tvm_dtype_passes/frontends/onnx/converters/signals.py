@@ -50,6 +50,7 @@ def _dft(
 def _stft(
     x: Value, hop: Value, window: Value | None = None, length: Value | None = None, *, onesided: int
 ) -> Value:
+    x = unsqueeze(x, 2) if x.rank == 2 else x  # PyTorch writes a real signal so
     natural = x.shape[1] if window is None else window.shape[0]
     (width,) = [natural] if length is None or window is not None else sizes(length)
     hop = op.maximum(cast(single(hop), "int64"), 1)

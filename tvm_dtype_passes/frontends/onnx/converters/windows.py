@@ -68,7 +68,7 @@ class Window:
             # With ceil_mode a last window may be incomplete, but it starts before the padding.
             free = size + before + after - reach
             last = dims.minimum((free + stride - 1) // stride, (size + before - 1) // stride)
-            is_ceil = ceil_mode and auto_pad == "NOTSET"
+            is_ceil = ceil_mode and auto_pad in ("NOTSET", "VALID")
             overhang.append(dims.maximum(dims.normal(last * stride - free), 0) if is_ceil else 0)
         parts: Any = map(tuple, (kernel_shape, strides, dilations, padding, overhang))
         return Window(*parts)

@@ -93,8 +93,10 @@ def _multi_head_attention(
     parts = [wide(x) for x in (query, key, value)]
     if bias is not None:
         widths = [x.shape[2] if x.rank == 3 else x.shape[1] * x.shape[3] for x in parts]
-        parts = [biased(x, b) if x.rank == 3 else x for x, b in zip(parts, _split(bias, widths))]
-    q, k, v = (_in_heads(x, num_heads) if x.rank == 3 else x for x in parts)
+        parts = [
+            biased(x, b) if x.rank == 3 else x for x, b in zip(parts, split_last(bias, widths))
+        ]
+    q, k, v = (in_heads(x, num_heads) if x.rank == 3 else x for x in parts)
     settings = mask, attention_bias, unidirectional, scale, mask_filter_value
     results = _attend(q, k, v, (past_key, past_value), *settings)
     return tuple(cast(result, query.dtype) for result in results)
@@ -105,13 +107,13 @@ def _refuse(**flags: int) -> None:
         require(not is_set, f"{name} is not supported")
 
 
-def _split(x: Value, widths: Sequence[Dim]) -> list[Value]:
+def split_last(x: Value, widths: Sequence[Dim]) -> list[Value]:
     x = with_shape(x, (*x.shape[:-1], dims.normal(sum(widths))))
     starts = itertools.accumulate(widths, initial=0)
     return [slice_axis(x, -1, start, width) for start, width in zip(starts, widths)]
 
 
-def _in_heads(x: Value, heads: int) -> Value:
+def in_heads(x: Value, heads: int) -> Value:
     width = static(x.shape[2], "the hidden size")
     require(heads > 0 and width % heads == 0, f"a width of {width} does not make {heads} heads")
     return permute(reshape(x, (*x.shape[:2], heads, width // heads)), (0, 2, 1, 3))
@@ -122,7 +124,7 @@ def _of_projected(
 ) -> tuple[Value | None, ...]:
     """For queries, keys and values side by side. Only those of one width make a present."""
     require(x.rank == 3 and len(widths) in (0, 3), "the op needs a rank of 3, and three widths")
-    q, k, v = (_in_heads(part, heads) for part in _split(x, widths or [x.shape[2] // 3] * 3))
+    q, k, v = (in_heads(part, heads) for part in split_last(x, widths or [x.shape[2] // 3] * 3))
     require(past is None or past.shape[:1] == (2,), f"{past} does not hold keys and values")
     pasts = [None if past is None else pick(past, 0, half) for half in (0, 1)]
     y, k, v = _attend(q, k, v, pasts, *settings)

@@ -37,7 +37,7 @@ def _quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return op.silu(x) if alpha == 1 else x * op.sigmoid(x * alpha)
 
 
-def _normalized(name: str, x: Value, *parameters: Value, epsilon: float) -> Value:
+def normalized(name: str, x: Value, *parameters: Value, epsilon: float) -> Value:
     vectors = (with_shape(wide(parameter), x.shape[-1:]) for parameter in parameters)
     last = (x.rank - 1,)
     return getattr(op, name)(x, *vectors, axes=last, along=last, epsilon=epsilon)
@@ -56,7 +56,7 @@ def _skip_layer_norm(
 ) -> tuple[Value | None, ...]:
     total = biased(x + skip, bias)
     beta = broadcast(constant(0, x.dtype), gamma.shape) if beta is None else beta
-    return _normalized("layer_norm", total, gamma, beta, epsilon=epsilon), None, None, total
+    return normalized("layer_norm", total, gamma, beta, epsilon=epsilon), None, None, total
 
 
 @in_microsoft("SkipSimplifiedLayerNormalization")
@@ -65,7 +65,7 @@ def _skip_rms_norm(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = _EPSILON
 ) -> tuple[Value | None, ...]:
     total = biased(x + skip, bias)
-    return _normalized("rms_norm", total, gamma, epsilon=epsilon), None, None, total
+    return normalized("rms_norm", total, gamma, epsilon=epsilon), None, None, total
 
 
 @in_microsoft("EmbedLayerNormalization")
@@ -86,7 +86,7 @@ def _embed_layer_norm(
     """`mask_index_type` says only whether anything uses the second result."""
     tables = words, places, segments
     total = _embedded(ids, position_ids, segment_ids, tables, lambda _, rows: wide(rows))
-    y = _normalized("layer_norm", total, gamma, beta, epsilon=epsilon)
+    y = normalized("layer_norm", total, gamma, beta, epsilon=epsilon)
     return cast(y, words.dtype), _lengths(ids, mask), cast(total, words.dtype)
 
 
@@ -110,7 +110,7 @@ def _quantized_embed_layer_norm(
         return op.dequantize(codes, scale, zero, dtype="float32")
 
     total = _embedded(ids, None, segment_ids, (words, places, segments), decoded)
-    y = _normalized("layer_norm", total, decoded(3, gamma), decoded(4, beta), epsilon=epsilon)
+    y = normalized("layer_norm", total, decoded(3, gamma), decoded(4, beta), epsilon=epsilon)
     return y, _lengths(ids, mask)
 
 
@@ -142,7 +142,7 @@ def _lengths(ids: Value, mask: Value | None) -> Value:
 
 
 @in_microsoft("RotaryEmbedding")
-def _rotary_embedding(
+def rotary_embedding(
     x: Value,
     position_ids: Value,
     cosines: Value,

@@ -6,10 +6,11 @@ from .....errors import Error, require
 from .....graph import dims
 from .....graph.builder import constant, emit, op
 from .....graph.casts import cast
-from .....graph.indexing import permute, reshape, slice_axis, with_shape
+from .....graph.indexing import along, permute, positions, reshape, slice_axis, with_shape
 from .....graph.program import Value
 from ...folding import known
-from ..operands import accumulator, move_axis, option, single, wide
+from ..operands import accumulator, axis_of, move_axis, option, single, wide
+from ..quantization import in_a_dtype_of_tvm
 from ..table import CONVERTERS, in_microsoft
 
 
@@ -118,6 +119,53 @@ def _matmul_n_bits(
     weights = op.dequantize(codes, reshape(scales, (N, blocks, 1)), zeros, dtype="float32")
     weights = permute(slice_axis(reshape(weights, (N, -1)), 1, 0, K), (1, 0))
     return cast(biased(wide(a) @ weights, bias), a.dtype)
+
+
+@in_microsoft("GatherBlockQuantized")
+def _gather_block_quantized(
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """Only the rows that are gathered are dequantized. An index out of range gives zeros."""
+    axis, blocked = axis_of(gather_axis, data.rank), axis_of(quantize_axis, data.rank)
+    require(block_size >= 0 and scales.rank == data.rank, f"{scales} has no blocks of {data}")
+    zeros = constant(0, "int8") if zero_points is None else zero_points
+    if data.dtype == "uint8":
+        require(bits in (2, 4, 8), f"bits={bits} is not one of 2, 4, 8")
+        data = _unpacked_like(data, bits, (*data.shape[:-1], data.shape[-1] * 8 // bits))
+        middle = constant(2 ** (bits - 1), "uint8")
+        zeros = middle if zero_points is None else _unpacked_like(zeros, bits, scales.shape)
+    count, block_size = data.shape[axis], block_size or data.shape[blocked]
+    indices = cast(indices, "int64")
+    is_inside = (indices >= -count) & (indices < count)
+    rows = op.where(is_inside, indices, 0) % count
+
+    def gathered(x: Value, block: int) -> Value:
+        """For each element of the result. `x` has an element for each block."""
+        x = in_a_dtype_of_tvm(x)
+        if not x.rank:
+            return x
+        picked = rows * 0 if x.shape[axis] == 1 else rows // block if axis == blocked else rows
+        x = op.take(x, picked, axis=axis)
+        if block == 1 or axis == blocked:
+            return x
+        blocks = positions(data.shape[blocked]) // block
+        return op.take(x, blocks, axis=blocked + (indices.rank - 1) * (blocked > axis))
+
+    parameters = (gathered(x, block_size) for x in (scales, zeros))
+    y = op.dequantize(gathered(data, 1), *parameters, dtype=scales.dtype)
+    return op.where(along(is_inside, range(axis, axis + indices.rank), y.rank), y, 0)
+
+
+def _unpacked_like(x: Value, bits: int, shape: dims.Shape) -> Value:
+    return reshape(_unpacked(x, bits, dims.size(shape[:-1]), shape[-1]), shape)
 
 
 def _unpacked(x: Value, bits: int, rows: int, count: int) -> Value:
