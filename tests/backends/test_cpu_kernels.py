@@ -56,6 +56,25 @@ def test_product_of_two_inputs(left, right):
     check(matmul, (F32, left), (F32, right))
 
 
+@pytest.mark.parametrize(
+    ("rows", "dtype", "shape", "is_transposed"),
+    [
+        (LENGTH, F16, (259, 272), True),
+        pytest.param(LENGTH, F32, (272, 304), False, marks=pytest.mark.slow_on_relay),
+        pytest.param(2, F32, (259, 4112), True, marks=pytest.mark.slow),
+        pytest.param(2, F16, (272, 304), False, marks=pytest.mark.slow),
+        pytest.param(130, F16, (259, 1040), True, marks=pytest.mark.slow),
+    ],
+)
+def test_weights_that_are_a_parameter_are_packed_by_the_product(rows, dtype, shape, is_transposed):
+    def layer(x, w):
+        return op.relu(matmul(x, w, transpose_b=is_transposed))
+
+    sizes = [{LENGTH: n} for n in (0, 1, 2, 3, 13, 300)] if rows == LENGTH else [{}]
+    inputs = (dtype, (rows, shape[is_transposed])), (dtype, shape)
+    assert check(layer, *inputs, sizes=sizes) == ["product"]
+
+
 def test_product_of_integers_is_exact():
     def product(x):
         return op.matmul(x, weight(100, 37, dtype="int8"), dtype="int32")

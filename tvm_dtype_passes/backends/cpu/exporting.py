@@ -50,7 +50,7 @@ def write(compiled: Any, target: Any, path: Path) -> None:
     check = load_time_check(target)
 
     def export() -> None:
-        objects = [_assembled(check, target, Path(scratch))] if check else []
+        objects = [assembled(check, target, Path(scratch))] if check else []
         compiled.export_library(str(draft), addons=objects)
 
     with replacing(path) as draft, tempfile.TemporaryDirectory() as scratch:
@@ -90,7 +90,7 @@ def _export_and_exit(export: Callable[[], None], scratch: str, stderr: Any) -> N
         os._exit(0)
 
 
-def _assembled(text: str, target: Any, folder: Path) -> str:
+def assembled(text: str, target: Any, folder: Path) -> str:
     """The path of an object file of this LLVM IR, for any CPU of the target's architecture."""
     empty = tvm.get_global_func("codegen.LLVMModuleCreate")(str(target), "empty")
     lines = (empty.get_source if IR == "relay" else empty.inspect_source)("ll").splitlines()

@@ -59,13 +59,28 @@ def with_kernels(program: Program, target: Any, calls: Calls) -> Any:
     caller = _Caller(vector_unit(target), calls)
     mark_narrow_products(program)
     program = without_scales(with_ranges_required(program))
-    program = with_scans(program, caller.fuse_step, caller.scan)
+    program = with_scans(program, functools.partial(launches_of, cpu=caller.cpu), caller.scan)
     program = _in_simple_ops(program, tests_inputs=not KNOWS_RESULT_SIZES)
     fused = fuse(program, caller.cpu, caller.kernel, caller.checks, _keep)
     module = tvm_ir.write(name_values(fused))
     if not caller.functions:
         return module
     return calls.link(module, compile_functions(caller.functions, target), list(caller.functions))
+
+
+def launches_of(step: Graph, cpu: Cpu) -> tuple[list[Launch], list[Value]] | None:
+    """The calls that compute a graph, and its results. None if it needs more than kernels."""
+    launches: list[Launch] = []
+    checks: list[Sequence[Node]] = []
+    program = _in_simple_ops(Program({"main": step}, []))
+    fused = fuse(program, cpu, launches.append, checks.append, _keep).main
+    if checks or any(node.op != "reshape" for node in fused.nodes):
+        return None
+    same = dict(zip(fused.inputs, step.inputs))  # the arrays are flat, so a reshape is none
+    for node in fused.nodes:
+        same[node.output] = same.get(node.inputs[0], node.inputs[0])
+    launches = [x._replace(inputs=[same.get(v, v) for v in x.inputs]) for x in launches]
+    return launches, [same.get(value, value) for value in fused.outputs]
 
 
 def _in_simple_ops(program: Program, tests_inputs: bool = False) -> Program:
@@ -97,19 +112,6 @@ class _Caller:
         if kernel not in self._names:
             self._names[kernel] = self._add(kernel.kind, kernel_function(kernel, self.cpu))
         self._call("kernel", self._names[kernel], inputs, kernel.symbols, result)
-
-    def fuse_step(self, step: Graph) -> tuple[list[Launch], list[Value]] | None:
-        launches: list[Launch] = []
-        checks: list[Sequence[Node]] = []
-        program = _in_simple_ops(Program({"main": step}, []))
-        fused = fuse(program, self.cpu, launches.append, checks.append, _keep).main
-        if checks or any(node.op != "reshape" for node in fused.nodes):
-            return None
-        same = dict(zip(fused.inputs, step.inputs))  # the arrays are flat, so a reshape is none
-        for node in fused.nodes:
-            same[node.output] = same.get(node.inputs[0], node.inputs[0])
-        launches = [x._replace(inputs=[same.get(v, v) for v in x.inputs]) for x in launches]
-        return launches, [same.get(value, value) for value in fused.outputs]
 
     def scan(self, scan: Scan, given: Sequence[Value]) -> Value:
         operands = {v: given[at] for v, at in (scan.state | scan.sliced | scan.shared).items()}

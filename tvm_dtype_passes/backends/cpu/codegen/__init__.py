@@ -1,8 +1,8 @@
 """Turns each kernel's terms into vector loops in TIR, and those into machine code.
 
 Start at `kernel_function` below. `product_loops.py` writes products, and `elementwise_loops.py`
-the rest. `block_scaled_loops.py`, `quantized_loops.py` and `attention_loops.py` vary the products,
-and `checks.py` has the kernels that test sizes, indices and ranges.
+the rest. The other files of loops vary the products, and `checks.py` has the kernels that test
+sizes, indices and ranges.
 """
 
 import functools
@@ -27,6 +27,7 @@ from .points import Emitter
 from .product_loops import ProductLoops
 from .quantized_loops import CodedLoops, IntegerLoops
 from .scan_loops import write_scan
+from .unpacked_loops import UnpackedLoops
 
 
 def compile_functions(functions: Mapping[str, Any], target: Any) -> Any:
@@ -94,6 +95,8 @@ def _write_kernel(
 def _loops_for(product: Product) -> type[ProductLoops]:
     if isinstance(product.operands[0], Blockwise):
         return AttentionLoops
+    if not product.is_packed:
+        return UnpackedLoops
     if product.coding:
         return CodedLoops
     if product.dot:

@@ -6,6 +6,7 @@ is converted into the nearest cache, and all the rows go past it there.
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from ....tvm_ir.version import tir
 from ..fusion.block_scales import BLOCK, FEWEST_ROWS, MOST_SHARE, STEP
@@ -50,18 +51,30 @@ class BlockScaledLoops(ProductLoops):
         code, is_tall = self.code, self.row_count >= FEWEST_ROWS
         table = self.emitter.position(self.table.index, block.point)
         most_needed = code.let(load(self.scales, table + self.blocks * self.width + 1))
-        free = code.allocate("int64", 1, "free")
+        free, lengths = (
+            code.allocate("int64", 1, "free"),
+            code.allocate("float32", self.height, "lengths"),
+        )
         code.store(free, 0, block.corner)
         with code.loop(0, block.tiles) as number:
             corner, top = code.let(load(free, 0)), number * self.height
             code.store(self.corners, number, corner)
             code.store(self.spreads, number, convert(is_tall, "float32") * float(self.length))
             count = code.let(tir.min(block.rows - top, self.height))
+            # Each step takes all the tile's rows, so that they do not wait for each other.
             with code.loop(0, count) as row:
-                start = code.let(corner + row * self.pitch)
-                self._widen_row(block, top + row, start)
-                with code.when(is_tall):
-                    self._quantize(block, top + row, start, number)
+                self._widen_row(block, top + row, code.let(corner + row * self.pitch))
+            with code.when(is_tall):
+                with code.loop(0, count) as row:
+                    start = code.let(corner + row * self.pitch)
+                    code.store(lengths, row, self._measure(block.array, start, top + row))
+                with code.loop(0, count) as row:
+                    start, length = (
+                        code.let(corner + row * self.pitch),
+                        code.let(load(lengths, row)),
+                    )
+                    spread = self._quantize(block.array, start, top + row, length)
+                    code.store(self.spreads, number, tir.min(load(self.spreads, number), spread))
             is_kept = (
                 tir.const(True) if self.in_place else load(self.spreads, number) <= most_needed
             )
@@ -71,12 +84,12 @@ class BlockScaledLoops(ProductLoops):
     def _corner(self, tile: Tile) -> Expr:
         return load(self.corners, tile.number)
 
-    def _quantize(self, block: Block, row: Expr, start: Expr, tile: Expr) -> None:
-        code = self.code
-        total, shares = code.allocate("float32", 1, "total"), code.allocate("float32", STEP, "sum")
+    def _measure(self, array: Any, start: Expr, row: Expr) -> Expr:
+        """Store the scales of a row's blocks, and return the row's length."""
+        code, total = self.code, self.code.allocate("float32", 1, "total")
         code.store(total, 0, literal(0, "float32"))
         for number, places in self._blocks():
-            x = [code.let(load(block.array, start + at, STEP)) for at in places]
+            x = [code.let(load(array, start + at, STEP)) for at in places]
             square = across_lanes(code, "add", _sum_in_pairs([v * v for v in x]))
             square = code.let(square + literal(_LEAST_SQUARE, "float32"))
             code.store(total, 0, load(total, 0) + square)
@@ -84,21 +97,23 @@ class BlockScaledLoops(ProductLoops):
             length = reinterpret(tir.sqrt(square * literal(1.001, "float32")), "int32")
             scale = reinterpret(length & _EXPONENT, "float32") * literal(2**-14, "float32")
             code.store(self.row_scales, row * self.blocks + number, scale)
+        return tir.sqrt(load(total, 0))
 
-        length = code.let(tir.sqrt(load(total, 0)))
+    def _quantize(self, array: Any, start: Expr, row: Expr, length: Expr) -> Expr:
+        """Store a row's integers, and return its spread."""
+        code, shares = self.code, self.code.allocate("float32", STEP, "shares")
         most = code.let(splat(length * literal(MOST_SHARE, "float32"), STEP))
         code.store(shares, 0, literal(0, "float32", STEP))
         for number, places in self._blocks():
             scale = load(self.row_scales, row * self.blocks + number)
             factor = code.let(splat(_reciprocal(scale), STEP))
-            x = [code.let(load(block.array, start + at, STEP)) for at in places]
+            x = [code.let(load(array, start + at, STEP)) for at in places]
             for at, v in zip(places, x):
                 code.store(self.codes, row * self.codes_pitch + at, _rounded(v, factor))
             sizes = [code.let(tir.min(tir.abs(v), most)) for v in x]
             code.store(shares, 0, load(shares, 0, STEP) + _sum_in_pairs(sizes))
         spread = code.let(across_lanes(code, "add", load(shares, 0, STEP)) / length)
-        spread = tir.Select(spread > 0, spread, literal(0, "float32"))  # for a NaN
-        code.store(self.spreads, tile, tir.min(load(self.spreads, tile), spread))
+        return tir.Select(spread > 0, spread, literal(0, "float32"))  # for a NaN
 
     def _blocks(self) -> Iterator[tuple[Expr, list[Expr]]]:
         """The number of each block of a row, and where its vectors start."""

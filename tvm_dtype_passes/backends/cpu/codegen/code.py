@@ -251,6 +251,16 @@ class Code:
         self._add(wrap(_sequence(self._blocks.pop())))
 
 
+def transposed(code: Code, rows: list[Expr]) -> list[Expr]:
+    """The columns of a square of vectors, by rounds that each interleave its halves."""
+    count, half = len(rows), len(rows) // 2
+    orders = [[at + n // 2 + n % 2 * count for n in range(count)] for at in (0, half)]
+    for _ in range(count.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:])
+        rows = [code.let(tir.Shuffle(list(pair), order)) for pair in pairs for order in orders]
+    return rows
+
+
 def _sequence(steps: Sequence[Stmt | Callable[[Stmt], Stmt]]) -> Stmt:
     def joined(statements: list[Stmt]) -> Stmt:
         return tir.SeqStmt(statements[::-1]) if len(statements) > 1 else statements[0]

@@ -10,7 +10,7 @@ from ....graph.dims import Dim
 from ....tvm_ir.version import tir
 from ..fusion import terms
 from ..fusion.terms import Apply, Axes, Index, Piece, Reduce, Term, merge_axes
-from .code import Code, Expr, ceil_divide, convert, integer, lanes_of, literal, load
+from .code import Code, Expr, ceil_divide, convert, integer, lanes_of, literal, load, transposed
 from .functions import FUNCTIONS
 from .points import Emitter, Known, Point, held_as
 
@@ -88,6 +88,29 @@ def _write_transposed(
             with code.loop(0, target.lanes) as row:
                 point = source.at({write_axis: target.coordinates[write_axis] + row})
                 code.store(square, row * source.lanes, emitter.evaluate(piece.term, point, {}))
+            lanes = emitter.cpu.lanes
+            if source.lanes % lanes == target.lanes % lanes == 0:
+                with (
+                    code.loop(0, source.lanes // lanes) as column,
+                    code.loop(0, target.lanes // lanes) as row,
+                ):
+                    corner = code.let((row * source.lanes + column) * lanes)
+                    rows = [
+                        code.let(load(square, corner + n * source.lanes, lanes))
+                        for n in range(lanes)
+                    ]
+                    for n, value in enumerate(transposed(code, rows)):
+                        start = target.coordinates[write_axis] + row * lanes
+                        point = target.at(
+                            {read_axis: source.coordinates[read_axis] + column * lanes + n}
+                        )
+                        emitter.write(
+                            emitter.result,
+                            piece.target,
+                            point.vector(write_axis, start, lanes),
+                            value,
+                        )
+                continue
             with code.loop(0, source.lanes) as column:
                 point = target.at({read_axis: source.coordinates[read_axis] + column})
                 value = load(square, column, target.lanes, source.lanes)

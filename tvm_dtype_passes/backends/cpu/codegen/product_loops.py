@@ -154,10 +154,13 @@ class ProductLoops:
         code, size = self.code, self.height * self.width
         most = tir.min(self.tile_count, self.tallest) * self.height
         array = self._room_for_rows(most)
-        slabs = tir.max(ceil_divide(most * self.depth, _SLAB_ELEMENTS), 1)
+        slabs = self._slab_count(most)
         group = _GROUP_ELEMENTS // size
         slots = tir.min((slabs - 1) * group + 1, group)  # a single slab leaves no sums waiting
         return Room(array, slabs, code.allocate(self.product.dtype, slots * size, "sums"), slots)
+
+    def _slab_count(self, rows: Expr) -> Expr:
+        return tir.max(ceil_divide(rows * self.depth, _SLAB_ELEMENTS), 1)
 
     def _room_for_rows(self, count: Expr) -> Any:
         if self.in_place:

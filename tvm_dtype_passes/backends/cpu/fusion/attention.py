@@ -84,6 +84,7 @@ def _product_of_activations(piece: Piece, arrays: Mapping[object, Value]) -> Pro
     match [term for term in terms.walk(piece.term) if isinstance(term, Product)]:
         case [Product("float32", depth=[_], coding=None, operands=(_, Load() as b)) as product]:
             is_plain = piece.axes[-1][0] == product.column and piece.term.dtype in FLOATS
+            is_plain &= product.is_packed
             return product if is_plain and arrays[b.source].constant is None else None
     return None
 

@@ -20,6 +20,7 @@ from .tiles import Cpu
 _LANE = -100  # the axis across a panel, clear of those of any window
 _IN_STEP = -101  # across the integers that a lane multiplies at a time
 _FEW_USES = 4
+_SMALLEST_PARAMETER = 256  # rows and columns; an attention has fewer features
 _FEW_CHANNELS = 16  # with fewer, a test for the border at each tap costs more than padding does
 
 
@@ -39,6 +40,8 @@ def matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     a = operand(left, [row, -1], node.attrs["transpose_a"])
     b = operand(right, [-1, column], node.attrs["transpose_b"])
     space, depth = (*batch, sizes[row], sizes[column]), ((-1, sizes[-1]),)
+    if unpacked := _by_a_parameter(node, space, a, b, depth, cpu):
+        return unpacked
     # Packing pays only where it is done at compile time, or where many rows use it.
     is_thin = space[-1] == 1 or (space[-2] in range(_FEW_USES + 1) and not _is_fixed(b))
     if is_thin and node.output.dtype != "int32":
@@ -46,6 +49,26 @@ def matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
             return in_place
         return _sum_of_products(node, space, b, a, depth)
     return _product(node, space, a, b, column, depth, cpu)
+
+
+def _by_a_parameter(
+    node: Node, space: Shape, a: Term, b: Term, depth: Axes, cpu: Cpu
+) -> Lazy | None:
+    """By a large matrix that is an input, as weights are that are loaded apart from the code."""
+    load, column, sizes = terms.as_load(b), len(space) - 1, (depth[0][1], space[-1])
+    if not (load and isinstance(load.source, Value) and node.output.dtype != "int32"):
+        return None
+    is_input = load.source.constant is None and load.source.producer is None
+    is_large = dims.is_static(sizes) and min(sizes) >= _SMALLEST_PARAMETER
+    steps = dict(load.index.steps)
+    if not (is_input and is_large and steps.keys() == {-1, column} and 1 in steps.values()):
+        return None
+    if sizes[0] % cpu.lanes or (steps[column] == 1 and sizes[1] % cpu.lanes):
+        return None
+    tile = cpu.tile(cpu.plan_for(dims.size(space[:-1])), space[-1])
+    rows, operands = tuple(range(column)), (cast(a, "float32"), load)
+    product = Product("float32", rows, column, depth, tile, is_packed=False, operands=operands)
+    return Lazy(space, cast(product, node.output.dtype), product)
 
 
 def _in_place(node: Node, space: Shape, a: Term, b: Term, depth: Axes, cpu: Cpu) -> Lazy | None:

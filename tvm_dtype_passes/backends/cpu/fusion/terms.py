@@ -205,6 +205,7 @@ class Product(Term):
     tile: tuple[int, int]
     coding: Coding | None = None  # of the panels, if they are quantized
     dot: Dot | None = None
+    is_packed: bool = True  # or else the second operand is a plain matrix, for the kernel to pack
     batch_shares_rows: bool = False  # all its items compute a row from the same memory
 
     def rows_of(self, piece: Piece) -> Axes:
