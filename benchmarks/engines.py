@@ -1,5 +1,6 @@
 """Lets several engines take turns at one piece of work, in one process."""
 
+import functools
 import os
 import statistics
 import time
@@ -31,10 +32,10 @@ def timed(
     return function(), clock() - start
 
 
-def ours(path: Path) -> Run:
+def ours(path: Path, precision: str | None = None) -> Run:
     import tvm_dtype_passes as dp
 
-    model = dp.compile(path)
+    model = dp.compile(path, precision=precision)
     return lambda feeds: list(model.run(feeds).values())
 
 
@@ -73,29 +74,38 @@ def onnx_runtime(path: Path) -> Run:
     return lambda feeds: session.run(None, feeds)
 
 
-def open_vino(path: Path) -> Run:
+def open_vino(path: Path, **hints: str) -> Run:
+    """By default it multiplies in bfloat16 where the CPU can."""
     import openvino
 
-    options = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
+    options = {"INFERENCE_NUM_THREADS": THREADS, **hints}
     compiled = openvino.Core().compile_model(path, "CPU", options)
     return lambda feeds: list(compiled(feeds).values())
 
 
-PEERS = {"ONNX Runtime": onnx_runtime, "OpenVINO": open_vino, "stock TVM": stock_tvm}
+PEERS = {
+    "ONNX Runtime": onnx_runtime,
+    "OpenVINO, float32": functools.partial(open_vino, INFERENCE_PRECISION_HINT="f32"),
+    "OpenVINO, default": open_vino,
+    "stock TVM": stock_tvm,
+}
 
 
 def in_turns(workload: Workload, peers: list[str]) -> dict[str, Any]:
-    """Our compile time, and each engine's median seconds and median ratio to the first peer."""
-    run, build = timed(lambda: ours(workload.ours))
+    """Our compile time, and each engine's seconds, with its ratio and error to the first peer."""
+    run, build = timed(lambda: ours(workload.ours, workload.precision))
     runs = {name: PEERS[name](workload.theirs) for name in peers} | {"ours": run}
-    want, got = (workload.work(runs[name]).astype("float64") for name in (peers[0], "ours"))
-    assert np.linalg.norm(got - want) <= workload.error * np.linalg.norm(want), "a wrong result"
+    results = {name: workload.work(run).astype("float64") for name, run in runs.items()}
+    want = results[peers[0]]
+    errors = {name: np.linalg.norm(x - want) / np.linalg.norm(want) for name, x in results.items()}
+    assert errors["ours"] <= workload.error, "a wrong result"
     times: dict[str, list[float]] = {name: [] for name in runs}
     for name in [*runs] * _ROUNDS:
         time.sleep(_REST)
         times[name].append(seconds_per_call(lambda run=runs[name]: workload.work(run), 0.3))
     return {
         "build": build,
+        "errors": errors,
         "seconds": {name: statistics.median(times[name]) for name in runs},
         "ratios": {name: np.median(np.divide(times[name], times[peers[0]])) for name in runs},
     }

@@ -15,6 +15,7 @@ import generated
 from workloads import WORKLOADS
 
 Rows = Iterator[list[str]]
+PEERS = ["ONNX Runtime", "OpenVINO, float32", "OpenVINO, default"]
 
 
 class Bench:
@@ -34,31 +35,28 @@ class Bench:
         return json.loads(done.stdout.splitlines()[-1])
 
     def _in_turns(self, names: Iterable[str], peers: list[str]) -> Rows:
-        """Times as ratios to the first peer's in the same process. The others run beside Relax."""
+        """Times over the first peer's in the same process, with errors. Peers run beside Relax."""
         yield ["Work", f"{peers[0]}, ms", *peers[1:], *self.pythons, "Compile, s"]
         for name in names:
             found = [
                 self.measure("turns", name, self.models_folder, self.scratch, own, ir=ir)
                 for ir, own in zip(self.pythons, (peers, peers[:1]))
             ]
-            ratios = [
-                *(found[0]["ratios"][peer] for peer in peers[1:]),
-                *(f["ratios"]["ours"] for f in found),
-            ]
+            engines = [*((found[0], peer) for peer in peers[1:]), *((f, "ours") for f in found)]
             builds = " and ".join(f"{figures['build']:.0f}" for figures in found)
             yield [
                 name,
                 f"{found[0]['seconds'][peers[0]] * 1e3:.3g}",
-                *(f"{x:.2f}" for x in ratios),
+                *(f"{f['ratios'][key]:.2f} ({f['errors'][key]:.0e})" for f, key in engines),
                 builds,
             ]
 
     def models(self) -> Rows:
         names = sorted(path.parent.name for path in self.models_folder.glob("*/fp32.onnx"))
-        return self._in_turns(names, ["ONNX Runtime", "OpenVINO"])
+        return self._in_turns(names, PEERS)
 
     def workloads(self) -> Rows:
-        return self._in_turns(WORKLOADS, ["ONNX Runtime", "OpenVINO"])
+        return self._in_turns(WORKLOADS, PEERS)
 
     def stock(self) -> Rows:
         yield ["MiniLM", *self.pythons]

@@ -18,6 +18,7 @@ class Workload(NamedTuple):
     theirs: Path
     work: Callable[[Run], np.ndarray]
     error: float = 0.02
+    precision: str | None = None
 
 
 def noise(*shape: int) -> np.ndarray:
@@ -29,10 +30,16 @@ def one_call(ours: Path, theirs: Path, feeds: Any, error: float = 0.02) -> Workl
 
 
 def exported(folder: Path) -> Workload:
-    """We get the bfloat16 export if there is one, and the peers the float32 one."""
+    """We get the bfloat16 export if there is one, or else narrow the peers' float32 one."""
     narrow, wide = folder / "bf16.onnx", folder / "fp32.onnx"
     feeds = dict(np.load(folder / "test_0.npz"))
-    return one_call(narrow if narrow.exists() else wide, wide, feeds, error=0.05)
+    if narrow.exists():
+        return one_call(narrow, wide, feeds, error=0.05)
+    return _mixed(one_call(wide, wide, feeds))
+
+
+def _mixed(workload: Workload) -> Workload:
+    return workload._replace(precision="mixed")
 
 
 def generation(models: Path, scratch: Path, as_exported: bool = False) -> Workload:
@@ -91,11 +98,11 @@ def generation(models: Path, scratch: Path, as_exported: bool = False) -> Worklo
     return Workload(write("bfloat16"), write("float32"), work)
 
 
-def _minilm(file: str, tokens: int, error: float) -> Workload:
+def _minilm(file: str, tokens: int, error: float, batch: int = 1) -> Workload:
     from huggingface_hub import hf_hub_download
 
     path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
-    words = np.random.default_rng(0).integers(2000, 9000, (1, tokens))
+    words = np.random.default_rng(0).integers(2000, 9000, (batch, tokens))
     feeds = {"input_ids": words, "attention_mask": words * 0 + 1, "token_type_ids": words * 0}
     return one_call(path, path, feeds, error)
 
@@ -132,7 +139,7 @@ def u_net(models: Path, scratch: Path) -> Workload:
         x = op(
             "Relu", op("InstanceNormalization", x, writer.weight(channels), writer.weight(channels))
         )
-    return _float32(writer, x, (1, 3, 128, 128), (1, 3, 128, 128), rank=4)
+    return _mixed(_float32(writer, x, (1, 3, 128, 128), (1, 3, 128, 128), rank=4))
 
 
 def lstm(models: Path, scratch: Path) -> Workload:
@@ -164,7 +171,8 @@ def _float32(writer: Writer, result: str, declared: Any, shape: Any, rank: int) 
 WORKLOADS: dict[str, Callable[[Path, Path], Workload]] = {
     "16 tokens from a cache of 1,024": generation,
     "The same, as PyTorch exports it": functools.partial(generation, as_exported=True),
-    "MiniLM on 512 tokens": lambda *_: _minilm("model.onnx", 512, 0.01),
+    "MiniLM on 512 tokens": lambda *_: _mixed(_minilm("model.onnx", 512, 0.01)),
+    "MiniLM on 32 texts of 32 tokens": lambda *_: _mixed(_minilm("model.onnx", 32, 0.01, batch=32)),
     "MiniLM in int8, 128 tokens": lambda *_: _minilm("model_quantized.onnx", 128, 0.2),
     "SmolLM2 in 4 bits, one token": four_bits,
     "A U-Net on 128 x 128": u_net,

@@ -27,6 +27,7 @@ class Exchange:
         fed, main = reachable(program.main.fed, program.flows()), program.main
         self._is_new = [has_new_results and v in fed and _is_computed(v) for v in main.outputs]
         self._buffers: dict[int, tuple[np.ndarray, Any]] = {}  # for the small inputs
+        self._is_shareable: dict[int, bool] = {}  # for each result
         self._taken: set[int] = set()  # the addresses of this call's large arrays
 
     def tensors(self, inputs: Sequence[Any]) -> list[Any]:
@@ -58,7 +59,9 @@ class Exchange:
     def _array(self, tensor: Any, position: int) -> np.ndarray:
         if not isinstance(tensor, Tensor):  # a field of a Relax shape
             return np.array(tensor)
-        if str(tensor.dtype) not in _NAMES:
+        if position not in self._is_shareable:  # to spell a dtype takes a microsecond
+            self._is_shareable[position] = str(tensor.dtype) in _NAMES
+        if not self._is_shareable[position]:
             return to_numpy(tensor)
         array = np.from_dlpack(tensor)
         if array.nbytes < _WORTH_SHARING or self._is_new[position : position + 1] != [True]:

@@ -12,7 +12,7 @@ from ....graph.program import Node, Program, Role, Value
 from ....graph.signatures import Trait, ops_with
 from ....lowering.definitions import DEFINITIONS, Definition
 from ....reference.constants import Constants
-from . import pictures, shared_heads
+from . import pictures, qnn_products, shared_heads
 from .concatenation import joined
 from .quantized_weights import quantized_products
 from .rules import FLOATS, widens_a_constant
@@ -21,9 +21,13 @@ from .rules import FLOATS, widens_a_constant
 def expand(program: Program) -> Program:
     """Always a new program, since fusion changes its nodes."""
     # These come first, so that their rearranged weights are folded like any others.
-    transposed = (n for n in program.walk() if n.op == "conv_transpose" and is_expanded(n))
-    plan = Plan(replaced=dict.fromkeys(transposed, pictures.conv_transpose), keep_storage=True)
-    constants = Constants(program := plan.apply(program))
+    first: dict[Node, Definition] = {}
+    for node in program.walk():
+        if node.op == "conv_transpose" and is_expanded(node):
+            first[node] = pictures.conv_transpose
+        elif qnn_products.suits(node):
+            first[node] = qnn_products.in_int16
+    constants = Constants(program := Plan(replaced=first, keep_storage=True).apply(program))
     replaced = quantized_products(program, constants)
     replaced |= _folded_weights(program, constants, spared=replaced)
     for node in program.walk():
