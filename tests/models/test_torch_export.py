@@ -12,6 +12,7 @@ import pytest
 from modules import nodes_in
 
 import tvm_dtype_passes as dp
+from tvm_dtype_passes import tvm_ir
 from tvm_dtype_passes.frontends import sources
 
 
@@ -292,6 +293,19 @@ def test_a_size_for_which_the_other_branch_holds_is_refused(torch, case, route, 
         else:
             with pytest.raises(dp.Error, match="exported"):
                 model.run({"x_a": np.zeros(n)})
+
+
+def test_sizes_that_must_be_equal_get_one_name(torch):
+    network = module_of(torch, lambda torch, x: torch.cat(x[:2]) @ torch.cat(x[::2]))
+    sizes = [[{0: torch.export.Dim.DYNAMIC}] * 3]
+    example = [torch.ones(n) for n in (5, 3, 3)]
+    model = dp.compile(torch.export.export(network, (example,), dynamic_shapes=sizes))
+    _, second, third = tvm_ir.read(model.module, with_sizes=True).main.inputs
+    assert second.shape == third.shape
+    feeds = {"x_0": np.ones(2), "x_1": np.ones(4), "x_2": np.full(4, 3.0)}
+    assert model.run(feeds)["output_0"] == 14
+    with pytest.raises(dp.Error, match="takes the shape"):
+        model.run(feeds | {"x_2": np.ones(5)})
 
 
 def test_a_derived_size_is_tested(torch):

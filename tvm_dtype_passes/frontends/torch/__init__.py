@@ -4,6 +4,7 @@ Start at `read` below. `corrections.py` and `precision.py` mend what that export
 """
 
 import contextlib
+import copy
 import logging
 import re
 import warnings
@@ -19,13 +20,14 @@ from torch.utils._pytree import tree_leaves
 
 from ...dtypes import HALVES
 from ...errors import Error, listing
+from ...gc_pause import gc_paused
 from ...graph.builder import constant
 from ...graph.input_shapes import Shapes
 from ...graph.program import Program, Role, Value, name_values
 from ..onnx.importer import import_model
 from ..onnx.unsupported import unsupported_note
 from .corrections import OPSET, TRANSLATIONS, UNTRUSTED, decomposed
-from .dimensions import name_dimensions, with_derived_sizes
+from .dimensions import merge_equal_sizes, name_dimensions, with_derived_sizes
 from .guards import guard_nodes
 from .precision import OUR_CAST, calls, compute_as_pytorch
 from .runtimes import runtimes_of
@@ -51,8 +53,16 @@ def read(exported: ExportedProgram, shapes: Shapes | None = None) -> Program:
     weights = [_weight(value) for value in stored]
     name_dimensions(graph.inputs, exported)
     shapes = with_derived_sizes(shapes, exported)
-    program = import_model(onnx_ir.to_proto(model), None, shapes, weights)
-    program.main.nodes[:0] = guard_nodes(exported, program.main.inputs)
+    proto = onnx_ir.to_proto(model)
+
+    def imported() -> Program:
+        program = import_model(proto, None, shapes, [copy.copy(weight) for weight in weights])
+        program.main.nodes[:0] = guard_nodes(exported, program.main.inputs)
+        return program
+
+    program = imported()
+    if merge_equal_sizes(proto.graph, program):
+        program = imported()
 
     declared = {node.name: node.meta.get("val") for node in translated.exported_program.graph.nodes}
     for value in program.values():
@@ -70,12 +80,14 @@ def read(exported: ExportedProgram, shapes: Shapes | None = None) -> Program:
     return name_values(program)
 
 
+@gc_paused()
 def _translated(exported: ExportedProgram) -> Any:
     core = None
     try:
         core = decomposed(exported)
         _require_importable(core)
         compute_as_pytorch(core)
+        _trace_again_only_if_needed(core)
         return torch.onnx.export(
             core,
             opset_version=OPSET,
@@ -92,6 +104,16 @@ def _translated(exported: ExportedProgram) -> Any:
             reason = f"PyTorch's ONNX exporter has no translation of {'.'.join(missing.groups())}"
         note = unsupported_note(unsupported_ops(core) if core else ())
         raise Error(f"the program cannot be imported: {reason}{note}") from error
+
+
+def _trace_again_only_if_needed(core: ExportedProgram) -> None:
+    """The exporter decomposes what it is given, which takes as long with nothing to decompose."""
+    decompose = core.run_decompositions
+    targets = {node.target for module in core.graph_module.modules() for node in module.graph.nodes}
+    lacks_overloads = any(isinstance(target, torch._ops.OpOverloadPacket) for target in targets)
+    core.run_decompositions = lambda table: (
+        decompose(table) if lacks_overloads or not targets.isdisjoint(table) else core
+    )
 
 
 @contextlib.contextmanager
@@ -144,9 +166,9 @@ def _make_names_unique(graph: Any, labels: dict[Any, str]) -> dict[str, Any]:
     for number, value in enumerate(labels):
         value.name = f"{value.name}#{number}"
     for position, output in enumerate(graph.outputs):  # one may come twice, or be an input
-        copy = onnx_ir.Value(name=f"#output_{position}")
-        graph.append(onnx_ir.node("Identity", [output], outputs=[copy]))
-        graph.outputs[position] = copy
+        result = onnx_ir.Value(name=f"#output_{position}")
+        graph.append(onnx_ir.node("Identity", [output], outputs=[result]))
+        graph.outputs[position] = result
     return {value.name: value for value in labels}
 
 

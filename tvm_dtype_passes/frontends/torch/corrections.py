@@ -605,9 +605,13 @@ def _antialiased(x: Tensor, sizes: Sequence[int], align_corners: bool, *factors:
 
 
 @_for(_RULES, _FLASH)
-def _attention(query: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **keywords: Any
+) -> tuple[Tensor, Tensor]:
     """PyTorch's rule, but laid out as the query is: GPT-2 goes on to take a view of it."""
-    output, rest = _REFERENCES[_FLASH](query, *arguments, **keywords)
+    output, rest = _REFERENCES[_FLASH](*map(_widened, (query, key, value)), *arguments, **keywords)
+    if output.dtype != query.dtype:  # the kernel's own rounding, and not a cast of the model's
+        output = torch.ops.prims.convert_element_type(output, query.dtype)
     if query.stride(1) < query.stride(2):
         return output.transpose(1, 2).contiguous().transpose(1, 2), rest
     return output.contiguous(), rest

@@ -22,7 +22,7 @@ from ...graph.builder import Builder, constant, emit, op, stating_needs
 from ...graph.casts import cast
 from ...graph.indexing import scalar
 from ...graph.program import Node, Value
-from ..onnx.converters.operands import sizes
+from ..onnx.converters.operands import entries, sizes
 
 _SIZE = re.compile(r"\.size\(\)\[(\d+)\]")
 _OF_MEMORY = re.compile(r"\.(stride|storage_offset)\(")  # a feed's layout does not matter to us
@@ -114,7 +114,7 @@ def _require(condition: str, variables: Mapping[str, Value]) -> None:
         excess = _excess(ast.parse(condition, mode="eval").body, variables)
     except (KeyError, SyntaxError) as error:
         raise Error(f"the program holds only if {condition}, which cannot be tested") from error
-    (size,) = sizes(op.maximum(excess, 0))
+    (size,) = sizes(op.maximum(excess, 0)) if None in entries(excess) else entries(excess)
     shown = re.sub(r"_size(\d+)\b", r".shape[\1]", condition)
     with stating_needs():
         needs.at_most(size, 0, f"the program was exported only for sizes with {shown}")

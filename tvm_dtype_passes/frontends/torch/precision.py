@@ -36,32 +36,42 @@ def compute_as_pytorch(program: ExportedProgram) -> None:
         if torch.Tag.pointwise in node.target.tags and any(map(_is_symbolic_float, node.args)):
             _make_tensors_of_floats(node)
         if dtype:
-            _compute_in(node, dtype)
+            _compute_in(node, dtype, program)
     for module in program.graph_module.modules():
         module.recompile()
 
 
 def _working_dtype(node: Node) -> torch.dtype | None:
     name, result = node.target.overloadpacket.__name__, _dtype_of(node)
-    is_elementwise = torch.Tag.pointwise in node.target.tags and name not in _SELECTIONS
+    is_elementwise = torch.Tag.pointwise in node.target.tags and name not in (
+        *_SELECTIONS,
+        OUR_CAST,
+    )
     if result in _HALVES and (is_elementwise or name in (*_REDUCTIONS, *_FORMULAS)):
         return torch.float32
     return result if name in ("cat", *_REDUCTIONS) else None
 
 
-def _compute_in(node: Node, dtype: torch.dtype) -> None:
-    def converted(x: Node) -> Node:
-        return x if _dtype_of(x) in (None, dtype) else node.graph.call_function(_CAST, (x, dtype))
+def _compute_in(node: Node, dtype: torch.dtype, program: ExportedProgram) -> None:
+    def converted(x: Node, to: torch.dtype = dtype) -> Node:
+        if _dtype_of(x) in (None, to):
+            return x
+        cast = node.graph.call_function(_CAST, (x, to))
+        cast.meta["val"] = x.meta["val"].to(to)
+        return cast
 
     with node.graph.inserting_before(node):
         node.args, node.kwargs = torch.fx.map_arg((node.args, node.kwargs), converted)
-        if _dtype_of(node) == dtype:
-            return
-        if "dtype" in node.kwargs:
-            node.update_kwarg("dtype", dtype)
-        # The node itself becomes the cast, since the program's signature may name it.
-        wide = node.graph.node_copy(node)
-        node.target, node.args, node.kwargs = _CAST, (wide, _dtype_of(node)), {}
+    if (declared := _dtype_of(node)) == dtype:
+        return
+    if "dtype" in node.kwargs:
+        node.update_kwarg("dtype", dtype)
+    node.meta["val"] = node.meta["val"].to(dtype)
+    with node.graph.inserting_after(node):
+        result = converted(node, declared)
+    node.replace_all_uses_with(result, lambda user: user is not result)
+    if node.graph is program.graph:
+        program.graph_signature.replace_all_uses(node.name, result.name)
 
 
 def _make_tensors_of_floats(node: Node) -> None:
