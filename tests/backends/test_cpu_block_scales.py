@@ -1,12 +1,17 @@
 """Products of 16-bit floats, multiplied in int16, against exact sums."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
-from cpu_programs import code_of
+from cpu_programs import LOADERS, SCRIPT, code_of
 from onnx_models import bfloat16, parse
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes.backends.cpu.target import parse_target, why_foreign
+from tvm_dtype_passes.tvm_ir.version import IR
 
 slow = pytest.mark.slow
 TARGETS = {
@@ -163,3 +168,60 @@ def test_convolutions_with_bright_pixels_and_bright_channels(channels, weak_tap)
         got = model.run({"x": x})["y"]
         assert_as_near_as_float16(got, convolved(x, w), convolved(abs(x), abs(w)))
     assert model.check({"x": plain.astype(bfloat16).astype("float32")}).ok
+
+
+OTHERS = {
+    "stacked weights": ("(float[3,n,80] x) => (y) { y = MatMul(x, w) }", (3, 20, 80), (3, 80, 33)),
+    "transposed": (
+        "(float[272,n] x) => (y) { y = Gemm<transA=1, transB=1>(x, w) }",
+        (272, 19),
+        (40, 272),
+    ),
+    "groups": (
+        "(float[2,32,n] x) => (y) { y = Conv<group=2, strides=[2]>(x, w) }",
+        (2, 32, 41),
+        (80, 16, 5),
+    ),
+    "upsampling": (
+        "(float[1,16,5,6] x) => (y) { y = ConvTranspose<strides=[2,2]>(x, w) }",
+        (1, 16, 5, 6),
+        (16, 9, 4, 4),
+    ),
+    "recurrence": (
+        "(float[4,n,64] x) => (y) { y = GRU<hidden_size=64>(x, w, w) }",
+        (4, 17, 64),
+        (1, 192, 64),
+    ),
+}
+
+
+@runs_here
+@slow
+@pytest.mark.parametrize(  # Relay holds bfloat16 of a symbolic size as float32
+    "precision", ["mixed", pytest.param("bfloat16", marks=pytest.mark.relax)]
+)
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_products_pass_the_check(name, precision):
+    text, x, w = OTHERS[name]
+    source = parse(text, w=normal(*w) / 8)
+    model = dp.compile(source, precision=precision, target=target_of(HERE))
+    assert uses_integers(model)
+    assert model.check({"x": normal(*x)}).ok
+
+
+@runs_here
+@slow
+def test_the_threads_change_no_bit(tmp_path):
+    product(WEIGHTS["dense"]).export(tmp_path / "model.so")
+    x = normal(300, DEPTH)
+    x[::50, 3] = 1e6
+    np.save(tmp_path / "x.npy", x)
+    results, script = [], SCRIPT.format(LOADERS["relax" if IR == "relax" else "vm"])
+    for threads in "125":
+        settings = os.environ | {"TVM_NUM_THREADS": threads}
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=settings, check=True)
+        results.append(np.load(tmp_path / "y.npy"))
+        np.testing.assert_array_equal(results[-1], results[0])
+    assert_as_near_as_float16(
+        results[0], np.float64(x) @ WEIGHTS["dense"], abs(x) @ abs(WEIGHTS["dense"])
+    )

@@ -14,6 +14,8 @@ from cpu_programs import (
     F16,
     F32,
     LENGTH,
+    LOADERS,
+    SCRIPT,
     assert_agrees,
     build,
     check,
@@ -37,32 +39,6 @@ TARGETS = {
     "neoverse-n1": ("aarch64-linux-gnu", (4, 32)),
 }
 FOREIGN = "haswell" if platform.machine() in ("aarch64", "arm64") else "neoverse-n1"
-
-# What a user runs where the model is deployed. It can't import this package.
-LOADERS = {
-    "relax": """
-x = tvm.runtime.tensor(x)
-y = tvm.relax.VirtualMachine(library, tvm.cpu())["main"](x)
-""",
-    "graph": """
-import tvm.contrib.graph_executor
-graph = tvm.contrib.graph_executor.GraphModule(library["default"](tvm.cpu()))
-graph.run(x0=x)
-y = graph.get_output(0)
-""",
-    "vm": """
-import tvm.runtime.vm
-y = tvm.runtime.vm.VirtualMachine(library, tvm.cpu()).run(x)
-""",
-}
-SCRIPT = """
-import sys
-sys.modules["tvm_dtype_passes"] = None
-import numpy as np, tvm
-library, x = tvm.runtime.load_module("./model.so"), np.load("x.npy")
-{}
-np.save("y.npy", y.numpy())
-"""
 
 
 def layers(x):

@@ -89,8 +89,8 @@ def packed(array):
 def test_a_kernel_agrees_with_numpy(name, runner, tmp_path):
     source, target = program(*CASES[name]), parse_target(TARGET)
     launches, outputs = launches_of(source.main, cpu := vector_unit(target))
-    functions = {f"k{n}": kernel_function(x.kernel, cpu) for n, x in enumerate(launches)}
-    library = linked(compile_functions(functions, target), tmp_path)
+    functions = {f"k{n}": kernel_function(x.kernel, cpu, {}) for n, x in enumerate(launches)}
+    library = linked(compile_functions(functions, {}, target), tmp_path)
 
     def run(inputs, sizes):
         arrays = dict(zip(source.main.inputs, inputs))
@@ -111,7 +111,9 @@ def test_a_kernel_agrees_with_numpy(name, runner, tmp_path):
 def test_a_library_names_what_an_older_arm_lacks(runner, tmp_path):
     target = parse_target(TARGET)
     (launch,), _ = launches_of(program(op.abs, (F32, (9,))).main, vector_unit(target))
-    module = compile_functions({"k": kernel_function(launch.kernel, vector_unit(target))}, target)
+    module = compile_functions(
+        {"k": kernel_function(launch.kernel, vector_unit(target), {})}, {}, target
+    )
     command = [QEMU, "-cpu", "cortex-a53", *runner[1:], linked(module, tmp_path), "__tvm_ffi_k"]
     done = subprocess.run(command, input="", capture_output=True, text=True)
     assert done.returncode == 1

@@ -16,6 +16,32 @@ from tvm_dtype_passes.tvm_ir.version import IR
 F16, F32 = "float16", "float32"
 BATCH, LENGTH = dims.symbol("batch"), dims.symbol("length")
 
+# What a user runs where the model is deployed. It can't import this package.
+LOADERS = {
+    "relax": """
+x = tvm.runtime.tensor(x)
+y = tvm.relax.VirtualMachine(library, tvm.cpu())["main"](x)
+""",
+    "graph": """
+import tvm.contrib.graph_executor
+graph = tvm.contrib.graph_executor.GraphModule(library["default"](tvm.cpu()))
+graph.run(x0=x)
+y = graph.get_output(0)
+""",
+    "vm": """
+import tvm.runtime.vm
+y = tvm.runtime.vm.VirtualMachine(library, tvm.cpu()).run(x)
+""",
+}
+SCRIPT = """
+import sys
+sys.modules["tvm_dtype_passes"] = None
+import numpy as np, tvm
+library, x = tvm.runtime.load_module("./model.so"), np.load("x.npy")
+{}
+np.save("y.npy", y.numpy())
+"""
+
 
 def random(dtype, shape, seed=0):
     rng = np.random.default_rng([seed, *shape])

@@ -28,7 +28,7 @@ from ...tvm_ir.version import KNOWS_RESULT_SIZES
 from ...tvm_ir.writing import tensor_of, writable
 from .codegen import compile_functions, kernel_function, scan_function, size_vectors
 from .codegen.checks import index_check, range_check, size_check
-from .codegen.code import BFLOAT16_BITS
+from .codegen.code import BFLOAT16_BITS, Routines
 from .fusion.block_scales import mark_narrow_products
 from .fusion.concatenation import with_short_concatenations
 from .fusion.expansion import expand, size_vector
@@ -65,7 +65,9 @@ def with_kernels(program: Program, target: Any, calls: Calls) -> Any:
     module = tvm_ir.write(name_values(fused))
     if not caller.functions:
         return module
-    return calls.link(module, compile_functions(caller.functions, target), list(caller.functions))
+    return calls.link(
+        module, compile_functions(caller.functions, caller.routines, target), list(caller.functions)
+    )
 
 
 def launches_of(step: Graph, cpu: Cpu) -> tuple[list[Launch], list[Value]] | None:
@@ -104,13 +106,16 @@ class _Caller:
     def __init__(self, cpu: Cpu, calls: Calls) -> None:
         self.cpu, self.calls = cpu, calls
         self.functions: dict[str, Any] = {}
+        self.routines: Routines = {}
         self._bits: dict[Value, Value] = {}
         self._names: dict[Hashable, str] = {}
 
     def kernel(self, launch: Launch) -> None:
         kernel, inputs, result = launch
         if kernel not in self._names:
-            self._names[kernel] = self._add(kernel.kind, kernel_function(kernel, self.cpu))
+            self._names[kernel] = self._add(
+                kernel.kind, kernel_function(kernel, self.cpu, self.routines)
+            )
         self._call("kernel", self._names[kernel], inputs, kernel.symbols, result)
 
     def scan(self, scan: Scan, given: Sequence[Value]) -> Value:
@@ -123,7 +128,7 @@ class _Caller:
         key = scan.key(operands), tuple((v.dtype, v.shape) for v in operands.values())
         if key not in self._names:
             self._names[key] = self._add(
-                "scan", scan_function(scan, operands, symbols, flat, self.cpu)
+                "scan", scan_function(scan, operands, symbols, flat, self.cpu, self.routines)
             )
         self._call("kernel", self._names[key], list(operands.values()), symbols, flat)
         return flat

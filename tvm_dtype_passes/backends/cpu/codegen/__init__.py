@@ -21,7 +21,7 @@ from ..fusion.terms import Blockwise, Product, walk
 from ..fusion.tiles import Cpu
 from .attention_loops import AttentionLoops
 from .block_scaled_loops import BlockScaledLoops
-from .code import Code, load
+from .code import Code, Routines, load
 from .elementwise_loops import write_rows
 from .points import Emitter
 from .product_loops import ProductLoops
@@ -30,16 +30,19 @@ from .scan_loops import write_scan
 from .unpacked_loops import UnpackedLoops
 
 
-def compile_functions(functions: Mapping[str, Any], target: Any) -> Any:
+def compile_functions(functions: Mapping[str, Any], routines: Routines, target: Any) -> Any:
     """Our loops need none of TVM's optimizations, and its simplifier takes floats for reals."""
     target = tvm.target.Target(target, target)
-    module = tvm.IRModule(
-        {
-            name: f.with_attr({"global_symbol": name, "target": target})
-            for name, f in functions.items()
+
+    def module_of(named: Mapping[str, Any]) -> Any:
+        attributed = {
+            n: f.with_attr({"global_symbol": n, "target": target}) for n, f in named.items()
         }
-    )
-    for name in "MakePackedAPI", "LowerTVMBuiltin", "LowerIntrin":
+        return tvm.IRModule(attributed)
+
+    module = tir.transform.MakePackedAPI()(module_of(functions))
+    module.update(module_of(dict(routines.values())))
+    for name in "LowerTVMBuiltin", "LowerIntrin":
         module = getattr(tir.transform, name)()(module)
     return tvm.get_global_func("target.build.llvm")(module, target)
 
@@ -50,19 +53,27 @@ def size_vectors(own: Shape, result: Shape) -> list[Shape]:
     return [sizes for sizes in (own, told) if sizes]
 
 
-def kernel_function(kernel: Kernel, cpu: Cpu) -> Any:
+def kernel_function(kernel: Kernel, cpu: Cpu, routines: Routines) -> Any:
     """The kernel as a function of its sources, its size vectors, and its result."""
-    code = Code()
+    code = Code(routines)
     *sources, result = _parameters(code, kernel.arrays, kernel.symbols)
     _write_kernel(code, cpu, kernel, sources, result)
     return code.function()
 
 
 def scan_function(
-    scan: Scan, operands: Mapping[Value, Value], symbols: Shape, flat: Value, cpu: Cpu
+    scan: Scan,
+    operands: Mapping[Value, Value],
+    symbols: Shape,
+    flat: Value,
+    cpu: Cpu,
+    routines: Routines,
 ) -> Any:
     """operands: for each value that a step reads from outside, the array that it is in."""
-    code, types = Code(), [(value.dtype, value.shape) for value in (*operands.values(), flat)]
+    code, types = (
+        Code(routines),
+        [(value.dtype, value.shape) for value in (*operands.values(), flat)],
+    )
     *sources, result = _parameters(code, types, symbols)
     write_scan(
         code,

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,8 +17,11 @@ from ....tvm_ir.writing import size_in_tir
 
 Expr: TypeAlias = Any
 Stmt: TypeAlias = Any
+Routines: TypeAlias = dict[Hashable, tuple[str, Any]]  # functions that kernels share, with names
 
 BFLOAT16_BITS = "uint16"  # kernels have no other use for this dtype
+LINE = 64  # bytes, of the cache
+_ROUTINE_NUMBERS = itertools.count()
 _MOST_ON_STACK = 4096  # elements
 
 
@@ -95,7 +99,8 @@ def load(array: Any, start: Expr, lanes: int = 1, step: int | Expr = 1) -> Expr:
 class Code:
     """The body of one function. Its arrays are all flat."""
 
-    def __init__(self) -> None:
+    def __init__(self, routines: Routines | None = None) -> None:
+        self._routines = {} if routines is None else routines
         # A step is a statement or, in Relay's TVM, a function that wraps the rest of its block.
         self._blocks: list[list[Stmt | Callable[[Stmt], Stmt]]] = [[]]
         self._parameters: list[Any] = []
@@ -119,12 +124,50 @@ class Code:
         self._parameters.append(whole)
         count = functools.reduce(lambda a, b: a * b, sizes, integer(1))
         stored = "int8" if dtype == "bool" else dtype
+        return self._flat(
+            whole.data if IR == "relay" else tir.buffer_data(whole), count, stored, name
+        )
+
+    def call(
+        self,
+        write: Callable[..., None],
+        fixed: Hashable,
+        arrays: Sequence[tuple[Any, int | Expr]],
+        numbers: Sequence[Expr],
+    ) -> None:
+        """Call the routine that `write(code, fixed, *arrays, *numbers)` writes, the first time.
+
+        arrays: each with the position at which the routine's own starts.
+        """
+        key = write, fixed, *(str(array.dtype) for array, _ in arrays)
+        if key not in self._routines:
+            code = Code(self._routines)
+            own = [code._pointer(str(array.dtype)) for array, _ in arrays]
+            variables = [tir.Var("n", "int64") for _ in numbers]
+            code._parameters += variables
+            # If LLVM inlined it, TVM's notes would say that the caller's arrays are other memory.
+            with code._out_of_line(write.__name__):
+                write(code, fixed, *own, *variables)
+            name = f"dtype_passes_{write.__name__}_{next(_ROUTINE_NUMBERS)}"
+            self._routines[key] = name, code.function(tvm.ir.PrimType("int32"))
+        addresses = [tir.address_of(load(array, start)) for array, start in arrays]
+        self._add(
+            tir.Evaluate(tir.call_extern("int32", self._routines[key][0], *addresses, *numbers))
+        )
+
+    def _pointer(self, dtype: str) -> Any:
+        """Add a parameter that is a bare address, which need not be aligned."""
+        pointer = tir.Var("p", tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+        self._parameters.append(pointer)
+        return self._flat(pointer, integer(2**40), dtype, "array")
+
+    def _flat(self, data: Expr, count: Expr, dtype: str, name: str) -> Any:
         if IR == "relay":
-            flat = tir.decl_buffer([count], stored, name, whole.data)
+            flat = tir.decl_buffer([count], dtype, name, data)
             self._add(lambda rest: tir.DeclBuffer(flat, rest))
         else:
-            flat = tir.decl_buffer([count], stored, name)
-            self._add(tir.DeclBuffer(flat, data=tir.buffer_data(whole)))
+            flat = tir.decl_buffer([count], dtype, name)
+            self._add(tir.DeclBuffer(flat, data=data))
         return flat
 
     def require(self, condition: Expr, problem: str) -> None:
@@ -195,6 +238,9 @@ class Code:
         """
         if not self._in_thread:
             return contextlib.nullcontext()
+        return self._out_of_line(name)
+
+    def _out_of_line(self, name: str) -> contextlib.AbstractContextManager[None]:
         return self._block(lambda body: tir.AttrStmt(integer(0), "compute_scope", name, body))
 
     def part(self, total: Expr, parts: Expr, number: Expr) -> tuple[Expr, Expr]:
@@ -236,10 +282,10 @@ class Code:
             yield thread
             self._in_thread = False
 
-    def function(self) -> Any:
+    def function(self, result: Any = None) -> Any:
         body = _sequence(self._blocks.pop())
         attrs = {"tir.noalias" if IR == "relay" else "tirx.noalias": True}
-        return tir.PrimFunc(self._parameters, body).with_attr(attrs)
+        return tir.PrimFunc(self._parameters, body, result).with_attr(attrs)
 
     def _add(self, step: Stmt | Callable[[Stmt], Stmt]) -> None:
         self._blocks[-1].append(step)

@@ -20,7 +20,7 @@ from ..fusion import terms
 from ..fusion.terms import Axes, Index, Load, Piece, Product, merge_axes, volume
 from ..fusion.tiles import FEW_ROWS
 from .balancing import Runs, balanced
-from .code import Expr, ceil_divide, convert, integer, literal, load, splat
+from .code import LINE, Expr, ceil_divide, convert, integer, literal, load, splat
 from .points import Emitter, Point
 
 _SLAB_ELEMENTS = 56 * 1024  # leaves half of a small L2 cache to the panels and the sums
@@ -30,7 +30,6 @@ _FETCHING_ROWS = 48  # so many rows of a block share the fetching of the next pa
 _WORTH_THREADS = 30_000  # multiplications
 _STREAMS = 4  # steps of a few rows that are in flight together
 _AHEAD = 4096  # bytes
-_LINE = 64  # bytes
 _CACHE_WAY = 1024  # elements between rows that would evict each other
 
 
@@ -106,6 +105,8 @@ class ProductLoops:
         fitting //= 4 if product.batch_shares_rows else 1  # beside what they are computed from
         self.tallest = int(np.clip(fitting, *_BLOCK_ROWS)) // self.height  # a block, in tiles
         self.row_count = self.code.size(volume(self.rows))
+        planned = emitter.cpu.plan_for(volume(self.rows))
+        self.fetchers = max(min(planned, _FETCHING_ROWS) // self.height, 1)
         self.tile_count = ceil_divide(self.row_count, self.height)  # down a panel
         self.panel_count = ceil_divide(self.code.size(self.columns), self.width)
 
@@ -182,8 +183,6 @@ class ProductLoops:
                 self._widen_row(block, row, row * self.pitch)
 
     def _widen_row(self, block: Block, row: Expr, start: Expr) -> None:
-        if self.in_place:
-            return
         emitter, operand = self.emitter, self.product.operands[0]
         indexes, within = terms.indexes(terms.walk(operand)), Index.dense(self.product.depth)
         place = emitter.unravel(block.first + row, merge_axes(self.rows, indexes))
@@ -288,29 +287,19 @@ class ProductLoops:
             with code.loop(length * _STREAMS, count) as step:
                 yield [step]
             return
-        for step in self._fetching(tile, panel, count, self.span):
+        # While the tiles of a block work on one panel, they fetch the next between them.
+        share = -(-self.width * self.span // self.fetchers)
+        following = panel + self.depth * self.width
+        ahead = code.let(following + tir.min(tile.number, self.fetchers - 1) * share * count)
+        with code.loop(0, count) as step:
+            for offset in range(0, share, LINE // np.dtype(self.panels.dtype).itemsize):
+                code.prefetch(self.array, ahead + step * share + offset)
             yield [step]
 
     def _fetch_ahead(self, position: Expr) -> None:
         size = np.dtype(self.panels.dtype).itemsize
-        for offset in range(0, _STREAMS * self.span * self.width * size, _LINE):
+        for offset in range(0, _STREAMS * self.span * self.width * size, LINE):
             self.code.prefetch(self.array, position + (_AHEAD + offset) // size)
-
-    def _fetching(self, tile: Tile, panel: Expr, count: Expr, span: int) -> Iterator[Expr]:
-        """While the tiles of a block work on part of a panel, they fetch the next between them."""
-        code, rows = self.code, self.emitter.cpu.plan_for(volume(self.rows))
-        fetchers = max(min(rows, _FETCHING_ROWS) // self.height, 1)
-        share = -(-self.width * span // fetchers)
-        following = panel + self._following(count * span)
-        ahead = code.let(following + tir.min(tile.number, fetchers - 1) * share * count)
-        with code.loop(0, count) as step:
-            for offset in range(0, share, _LINE // np.dtype(self.panels.dtype).itemsize):
-                code.prefetch(self.array, ahead + step * share + offset)
-            yield step
-
-    def _following(self, count: Expr) -> Expr:
-        """How far after `count` rows of a panel those start that come next."""
-        return self.depth * self.width
 
     def _finish(self, tile: Tile, count: Expr) -> None:
         """Compute and store the kernel's result from a tile of sums."""

@@ -11,7 +11,7 @@ import numpy as np
 from ....tvm_ir.version import tir
 from ..fusion.terms import Piece, Product
 from ..fusion.tiles import FEW_ROWS
-from .code import Expr, ceil_divide, convert, integer, literal, load, splat, transposed
+from .code import LINE, Expr, ceil_divide, convert, integer, literal, load, splat, transposed
 from .elementwise_loops import across_lanes
 from .points import Emitter
 from .product_loops import ProductLoops, Room, Tile
@@ -27,7 +27,7 @@ class UnpackedLoops(ProductLoops):
         self.weights, self.lanes = self.array, emitter.cpu.lanes
         self.down, self.across = (self.panels.index.step(axis) for axis in (-1, product.column))
         self.stride, self.is_few = integer(self.width), self.row_count <= FEW_ROWS
-        self.in_a_line = 64 // np.dtype(self.panels.dtype).itemsize
+        self.in_a_line = LINE // np.dtype(self.panels.dtype).itemsize
 
     def _room(self) -> Room:
         self.array = self.code.allocate("float32", self.depth * self.width, "panel")
@@ -126,7 +126,7 @@ class UnpackedLoops(ProductLoops):
 
     def _along_columns(self, tile: Tile, rows: list[Expr], first: Expr, last: Expr) -> None:
         code, lanes, corner = self.code, self.lanes, self.code.let(self._corner(tile))
-        ahead = _AHEAD * self.in_a_line // 64
+        ahead = _AHEAD * self.in_a_line // LINE
         with code.loop(0, self.width) as column:
             start = self._column(tile, column)
             cells = [code.allocate("float32", lanes, "sum") for _ in rows]
