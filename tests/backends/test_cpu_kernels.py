@@ -154,12 +154,16 @@ def test_convolutions_hand_on_their_layout():
     assert kinds[:5] == ["map", "product", "reduce", "reduce", "product"]
 
 
-def test_convolutions_hand_on_their_layout_without_a_scale_too():
+@pytest.mark.parametrize(("outputs", "between"), [(24, []), (16, ["map"])])
+def test_convolutions_hand_on_their_layout_without_a_scale_too(outputs, between):
+    """With few outputs, a padded copy takes the place of gathering the windows."""
+
     def two_layers(x):
         x = op.cast(op.relu(conv(x, 32, 24, 3, 3, pad=(1, 1))), dtype=F16)
-        return conv(x, 16, 32, 3, 3, pad=(1, 1))
+        return conv(x, outputs, 32, 3, 3, pad=(1, 1))
 
-    assert check(two_layers, (F16, (1, 24, 10, 11))) == ["map", "product", "product", "map"]
+    kinds = check(two_layers, (F16, (1, 24, 10, 11)))
+    assert kinds == ["map", "product", *between, "product", "map"]
 
 
 def test_convolutions_of_any_batch_and_width():

@@ -17,7 +17,7 @@ from ....graph.program import Value
 from ....tvm_ir.version import KNOWS_RESULT_SIZES, tir
 from ..fusion.kernel import Kernel
 from ..fusion.scans import Scan
-from ..fusion.terms import Blockwise, Product, walk
+from ..fusion.terms import Blockwise, Piece, Product, walk
 from ..fusion.tiles import Cpu
 from .attention_loops import AttentionLoops
 from .block_scaled_loops import BlockScaledLoops
@@ -28,6 +28,7 @@ from .product_loops import ProductLoops
 from .quantized_loops import CodedLoops, IntegerLoops
 from .scan_loops import write_scan
 from .unpacked_loops import UnpackedLoops
+from .window_loops import WindowLoops, reads_windows
 
 
 def compile_functions(functions: Mapping[str, Any], routines: Routines, target: Any) -> Any:
@@ -98,12 +99,12 @@ def _write_kernel(
     emitter = Emitter(code, cpu, dict(zip(kernel.buffer.sources(), sources)), result)
     for piece in kernel.buffer.pieces:
         if products := [term for term in walk(piece.term) if isinstance(term, Product)]:
-            _loops_for(products[-1])(emitter, piece, products[-1]).write()
+            _loops_for(piece, products[-1])(emitter, piece, products[-1]).write()
         else:
             write_rows(emitter, piece)
 
 
-def _loops_for(product: Product) -> type[ProductLoops]:
+def _loops_for(piece: Piece, product: Product) -> type[ProductLoops]:
     if isinstance(product.operands[0], Blockwise):
         return AttentionLoops
     if not product.is_packed:
@@ -112,4 +113,4 @@ def _loops_for(product: Product) -> type[ProductLoops]:
         return CodedLoops
     if product.dot:
         return IntegerLoops if product.dtype == "int32" else BlockScaledLoops
-    return ProductLoops
+    return WindowLoops if reads_windows(piece, product) else ProductLoops

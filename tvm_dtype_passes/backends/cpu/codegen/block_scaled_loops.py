@@ -4,6 +4,8 @@ The weights stay floats in memory, so that a tile can always fall back on them. 
 is converted into the nearest cache, and all the rows go past it there.
 """
 
+from typing import Any
+
 from ....tvm_ir.version import tir
 from ..fusion.block_scales import BLOCK, FEWEST_ROWS
 from ..fusion.terms import Load, Piece, Product, volume
@@ -60,7 +62,7 @@ class BlockScaledLoops(ProductLoops):
             with code.when(tir.const(True) if self.in_place else is_needed):
                 code.store(free, 0, corner + height * self.pitch)
 
-    def _integers(self, tile: Expr, part: Expr) -> list[tuple[object, Expr]]:
+    def _integers(self, tile: Expr, part: Expr) -> list[tuple[Any, Expr]]:
         """Where a block of a tile starts, and where its scales do."""
         place = (tile * self.blocks + part) * self.height
         return [(self.codes, place * BLOCK), (self.row_scales, place)]

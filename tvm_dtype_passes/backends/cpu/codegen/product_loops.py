@@ -234,7 +234,7 @@ class ProductLoops:
 
         with code.apart("tile"):  # among the loops around it, LLVM would spill the sums
             panel, corner, count, start = map(code.let, outside)
-            lefts = [code.let(corner + row * self.pitch) for row in rows]
+            lefts = [code.let(self._row(corner, row)) for row in rows]
             registers = zeros()
             with code.when(first > 0):
                 for register, place in zip(registers, places):
@@ -253,6 +253,9 @@ class ProductLoops:
     def _corner(self, tile: Tile) -> Expr:
         """Where the tile's first row starts in its block's array."""
         return tile.block.corner + tile.number * self.height * self.pitch
+
+    def _row(self, corner: Expr, row: Expr) -> Expr:
+        return corner + row * self.pitch
 
     def _panel(self, tile: Tile) -> Expr:
         """Where the tile's panel starts in `self.array`."""

@@ -118,7 +118,10 @@ def conv(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
 
     channel = _add(along(1, groups, inputs), along(-1, inputs))
     run = groups if depthwise else inputs
-    x = _windows(node, lookup, orders[0], channel, run, tuple(enumerate(positions, 3)), taps, 0)
+    is_thin = not depthwise and math.prod(window) > 1 and min(inputs + 1, outputs) <= _FEW_CHANNELS
+    is_thin &= node.output.dtype != "int32"
+    where = tuple(enumerate(positions, 3)), taps
+    x = _windows(node, lookup, orders[0], channel, run, *where, 0, in_place=is_thin)
     places = [_add(along(1, groups, outputs), along(2, outputs)), along(-1, inputs)]
     places += [along(*tap) for tap in taps]
     w = terms.substitute(lazy.unanchored(lookup, weight), dict(zip(orders[1], places)))
@@ -176,16 +179,21 @@ def _windows(
     positions: Axes,
     taps: Axes,
     fill: float,
+    in_place: bool = False,
 ) -> Term:
-    """What each tap of a window meets at each position. Vectors lie along `run` channels."""
+    """What each tap of a window meets at each position. Vectors lie along `run` channels.
+
+    in_place: make it a plain load of float32, which a product need not gather.
+    """
     data = node.inputs[0]
     shape = tuple(data.shape[axis] for axis in order)
     x = lazy.rename(lazy.unanchored(lookup, data), np.argsort(order).tolist())
-    x, factor = _less_channel_factor(x) if node.op == "conv" else (x, None)
+    x = cast(x, "float32") if in_place else x
+    x, factor = _less_channel_factor(x) if node.op == "conv" and not in_place else (x, None)
     overhang = node.attrs.get("overhang") or [0] * len(taps)
     padding = [(a, b + extra) for (a, b), extra in zip(node.attrs["padding"], overhang)]
     few = terms.estimate(run) < _FEW_CHANNELS
-    if few or not isinstance(x, Load) or x.index.step(1) != 1:
+    if few or in_place or not isinstance(x, Load) or x.index.step(1) != 1:
         copied, padding = padding, [(0, 0)] * len(taps)
         padded = (*shape[:2], *(dims.normal(n + a + b) for n, (a, b) in zip(shape[2:], copied)))
         border = [(Scalar(x.dtype, fill), padded, (0,) * data.rank)] if padded != shape else []
