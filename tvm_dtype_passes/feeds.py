@@ -50,7 +50,10 @@ def arrange(
         _fit(array, v, rounded, v.name in legalized and v.dtype == "float16")
         for array, v in zip(arrays, inputs)
     ]
-    _check_shapes(inputs, arrays)
+    # A runtime lets the unused cache of a first step be empty, whatever its size is named.
+    alone = [at for at, array in enumerate(arrays) if not rounded and not array.size]
+    for group in *([at] for at in alone), [at for at in range(len(arrays)) if at not in alone]:
+        _check_shapes([inputs[at] for at in group], [arrays[at] for at in group])
     return arrays
 
 

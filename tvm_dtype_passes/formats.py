@@ -20,6 +20,11 @@ class Format(NamedTuple):
         return self.smallest_normal * 2.0**-self.bits
 
     @property
+    def negligible(self) -> float:
+        """The share of a number that is an eighth of what rounding may take from it."""
+        return 2.0 ** -(self.bits + 3)
+
+    @property
     def top(self) -> float:
         """Scaling puts a largest element between this and twice this, with room to round."""
         return 2.0 ** (round(np.log2(self.largest)) - 2)
@@ -45,14 +50,10 @@ FLOAT16, BFLOAT16, FLOAT32 = (FORMATS[name] for name in ("float16", "bfloat16", 
 
 
 class Narrowing(NamedTuple):
-    """Each tensor of one of the `sources` is to become `target`, or else float32.
-
-    wide_products: whether a product of narrow operands can give a float32 result, as in TVM.
-    """
+    """Each tensor of one of the `sources` is to become `target`, or else float32."""
 
     sources: tuple[str, ...]
     target: Format
-    wide_products: bool = True
 
     @property
     def unrounded(self) -> tuple[str, ...]:

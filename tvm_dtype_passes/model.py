@@ -15,7 +15,7 @@ from .checking.check import check
 from .checking.result import Check
 from .errors import Error, listing
 from .feeds import Shortcut, arrange
-from .graph.program import OBJECT, Value
+from .graph.program import OBJECT, Program, Value
 from .graph.shelf import shelve
 from .interrupts import interrupts_kept
 from .lowering.symbolic_bf16 import widen_symbolic_bf16
@@ -48,7 +48,7 @@ class Model:
         self._shortcut = Shortcut(self._inputs) if is_plain else None
         self._is_watched = bool(overflows.unproved(outcome))
 
-        self._final = final = final if COMPILES_SYMBOLIC_BFLOAT16 else widen_symbolic_bf16(final)
+        self._final = final = _compilable(final)
         shelve(final)
         self._weights = {v: to_tensor(v.array()) for v in final.main.inputs if v.load}
         self._taken = final.main.inputs
@@ -61,7 +61,7 @@ class Model:
     @interrupts_kept()
     def module(self) -> Any:
         """The IRModule after the dtype passes and before lowering, with weights as constants."""
-        return tvm_ir.write(self._final)
+        return tvm_ir.write(_compilable(self._outcome.stated()))
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The outputs by name, in the model's order. Feeds are converted by value.
@@ -139,6 +139,10 @@ class Model:
             raise
         outputs = dict(zip(self._outputs, map(_as, results, self._outputs.values())))
         return outputs, self._is_watched and not np.isfinite(results[-1])
+
+
+def _compilable(program: Program) -> Program:
+    return program if COMPILES_SYMBOLIC_BFLOAT16 else widen_symbolic_bf16(program)
 
 
 def _as(array: np.ndarray, dtype: str) -> np.ndarray:

@@ -13,8 +13,9 @@ from onnx_models import assert_close
 import tvm_dtype_passes as dp
 from tvm_dtype_passes import dtypes, tvm_ir
 from tvm_dtype_passes.analysis.intervals import Interval
+from tvm_dtype_passes.analysis.patterns import find_patterns
 from tvm_dtype_passes.analysis.propagation import propagate
-from tvm_dtype_passes.backends.cpu.fusion.unscaling import without_scales
+from tvm_dtype_passes.graph.signatures import Trait
 from tvm_dtype_passes.reference.interpreter import Interpreter
 
 SHAPE = (4, 4)
@@ -183,12 +184,15 @@ def spread_of_bfloat16(program, inputs, want, rng, scale_loss):
     scale_loss: the share of its largest element by which a product's operand is off as well.
     """
     operands = {value for node in program.walk() if node.op == "matmul" for value in node.inputs}
+    # A norm's result counts as of size 1, even where its operand lies far below its epsilon.
+    norms = [*program.walk(), *(pattern.node for pattern in find_patterns(program))]
+    normalized = {node.output for node in norms if node.has(Trait.NORM)}
 
     def jitter(value, array):
         if value.dtype == "bfloat16":
             array, signs = dtypes.widen(array), rng.choice([-1, 0, 1], array.shape)
             largest = np.abs(array[np.isfinite(array)]).max(initial=0) * (value in operands)
-            step = array * 2.0**-8 if value.producer else 0
+            step = array * 2.0**-8 + 2.0**-14 * (value in normalized) if value.producer else 0
             return dtypes.convert(array + signs * step + signs * scale_loss * largest, "bfloat16")
 
     runs = [Interpreter(program, rounded=True), *[Interpreter(program, observe=jitter)] * 12]
@@ -209,11 +213,13 @@ def test_the_default_plan_is_as_near_as_bfloat16(ranged, graphs):
         source = dp.FixDtypes()(module_of(recipe, dict.fromkeys("xy", draw_feed(rng, 1))))
         top = float(rng.choice([2.0**-10, 1, 256]))
         ends = (rng.choice([-top, 0, top / 4]), top) if ranged else (-np.inf, np.inf)
-        legalize = dp.LegalizeBF16(input_ranges=dict.fromkeys("xy", ends) if ranged else None)
+        ranges = dict.fromkeys("xy", ends) if ranged else None
+        legalize = dp.LegalizeBF16(input_ranges=ranges)
         module = legalize(source)
         assert "bfloat16" not in dtypes_in(module)
         assert legalize(module).same_as(module)
         before, after = tvm_ir.read(source), tvm_ir.read(module)
+        lean = tvm_ir.read(dp.pipeline(input_ranges=ranges, target="llvm")(source))
         narrowed.append("float16" in {v.dtype for v in after.values() if v.constant is None})
 
         # Stated ranges say how large the output is meant to be, and so what is small beside it.
@@ -225,7 +231,7 @@ def test_the_default_plan_is_as_near_as_bfloat16(ranged, graphs):
             (want,) = Interpreter(before).run(inputs)
             fed = [dtypes.convert(x, value.dtype) for x, value in zip(inputs, after.main.inputs)]
             # Our kernels do without the run-time scales. Other builds lose what the docs say.
-            for program, scale_loss in (without_scales(after), 0), (after, 2.0**-38):
+            for program, scale_loss in (lean, 0), (after, 2.0**-38):
                 (got,) = Interpreter(program, rounded=True).run(fed)
                 spread = spread_of_bfloat16(before, inputs, want, rng, scale_loss)
                 judged = np.isfinite(spread)  # the source itself has no number for the others

@@ -38,8 +38,8 @@ def model(body, **constants):
     [
         (model("a = Neg(x)  big = Mul(a, k)  y = Div(big, k)", k=1000), X * 256, "big", "overflow"),
         (
-            model("big = Mul(x, k)  scaled = Div(big, m)  y = Tanh(scaled)", k=1000, m=6e4),
-            np.full((4, 8), 70),
+            model("big = Mul(x, k)  scaled = Div(big, m)  y = Tanh(scaled)", k=100, m=6e4),
+            np.full((4, 8), 700),
             "big",
             "overflow",
         ),
@@ -92,7 +92,7 @@ def test_amplified_rounding_elsewhere_does_not_excuse_an_overflow():
 def test_a_few_elements_that_underflow_are_not_excused():
     source = parse("(bfloat16[n] x) => (y) { y = Log(x) }")
     x = np.full(100_000, 0.5)
-    compiled = trusting(source, samples=[{"x": x}])
+    compiled = dp.compile(source, samples=[{"x": x}], precision="float16")
     x[0] = 1.4 * 2.0**-24
     result = compiled.check({"x": x})
     assert result.outputs["y"].rms_error < 0.001

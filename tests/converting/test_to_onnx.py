@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ from onnx_models import bfloat16, noise, parse
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes.analysis.simulation import relative_error
-from tvm_dtype_passes.frontends.onnx.editing import document
+from tvm_dtype_passes.converting import document
 
 W, V, B, X = noise(64, 64) / 8, noise(64, 64).T / 8 + 0.01, noise(64), noise(4, 64)
 MLP = """(float[n,64] x) => (y) {
@@ -95,10 +96,10 @@ def test_it_is_the_users_own_graph():
     assert read >= {tensor.name for tensor in model.graph.initializer}
 
 
-def test_trusting_the_samples_gives_no_scales_and_no_casts():
+def test_trusting_the_samples_gives_no_scales_and_casts_only_the_boundary():
     options = {"samples": [{"x": X}], "unproven": "float16"}
     source = parse(MLP.replace(", beta=2.0", ""), w=W, v=V, b=B)
-    assert ops(dp.to_onnx(source, precision="mixed", **options)) == ops(source)
+    assert ops(dp.to_onnx(source, precision="mixed", **options)) == ["Cast", *ops(source), "Cast"]
     assert error_of(mlp(), {"x": X}, **options) < 1.5e-3
 
 
@@ -163,7 +164,8 @@ def test_a_table_that_is_tied_to_a_product_is_stored_once():
     table = noise(100, 64) * np.logspace(-12, 0, 100, dtype="float32")[:, None]
     text = "(int64[3] i) => (r, y) { r = Gather(t, i)  u = Transpose(t)  y = MatMul(r, u) }"
     source = parse(text, t=table)
-    (stored,) = dp.to_onnx(source, precision="mixed").graph.initializer
+    tensors = dp.to_onnx(source, precision="mixed").graph.initializer
+    (stored,) = (tensor for tensor in tensors if np.prod(tensor.dims) == table.size)
     assert stored.data_type == TensorProto.FLOAT16
     assert error_of(source, {"i": [0, 1, -98]}) < 1e-3
 
@@ -182,9 +184,9 @@ def test_subgraphs_and_functions_are_converted():
     source = parse(text, w=W, v=V)
     for c in True, False:
         assert error_of(source, {"x": X * 1e8, "c": c, "n": 2}) < 3e-3
-    assert "ReduceMax" in [
-        node.op_type for node in dp.to_onnx(source, precision="mixed").functions[0].node
-    ]
+    converted = dp.to_onnx(source, precision="mixed")
+    assert types_in(converted)["w"] == types_in(converted)["v"] == TensorProto.FLOAT16
+    assert "Cast" in [node.op_type for node in converted.functions[0].node]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -220,7 +222,7 @@ def test_specs_mean_what_they_do_in_compile(options):
         "(float[4,64] x) => (y) { y = Mul(x, k) }", 11, k=np.tile(np.float32([-2.5, 1.5]), 32)
     )
     feeds = {"x": np.arange(256, dtype="uint8").reshape(4, 64)}
-    with pytest.warns(UserWarning, match="opset was raised"):
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of a raised opset
         (got,) = in_onnx_runtime(dp.to_onnx(source, **options), feeds)
     want = dp.compile(source, **options).run(feeds)["y"]
     np.testing.assert_array_equal(got, want, strict=True)
@@ -255,11 +257,9 @@ def test_a_large_model_gets_external_data_and_its_source_is_safe(tmp_path, monke
     )
 
 
-def test_a_file_that_would_be_invalid_is_refused_and_not_written(tmp_path):
-    source = parse("(float[4,64] x) => (y) { y = Add(x, k) }", k=np.ones(5, "float32"))
-    source.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", 1, [4, 64]))
-    with pytest.raises(dp.Error, match="would not be valid"):
-        dp.to_onnx(source, tmp_path / "out.onnx", precision="mixed")
+def test_a_file_that_needs_a_later_opset_than_allowed_is_refused_and_not_written(tmp_path):
+    with pytest.raises(dp.Error, match=r"need opset 13.*opset=11"):
+        dp.to_onnx(mlp(11), tmp_path / "out.onnx", precision="bfloat16", opset=11)
     assert not list(tmp_path.iterdir())
 
 

@@ -33,18 +33,20 @@ def assert_right(source, feeds, tolerance=2e-3, **options):
 RESIDUAL = model("big = MatMul(x, w)  y = Div(big, d)", w=noise(8, 8) * 2e4, d=1e4)
 
 
-def test_what_overflows_is_float32_and_the_weights_are_not():
+def test_what_would_overflow_is_scaled_and_the_weights_are_float16():
     compiled = assert_right(RESIDUAL, {"x": X}, **TRUSTING)
     (product,) = nodes_in(compiled.module, "matmul")
     assert [v.dtype for v in (*product.inputs, product.output)] == ["float16", "float16", "float32"]
-    assert verdicts(RESIDUAL, samples=SAMPLES)["big"] == ("float32", "observed")
+    (big,) = (tensor for tensor in compiled.report.tensors if tensor.name == "big")
+    assert (big.after, big.verdict) == ("float16", "observed")
+    assert 64 <= 65504 / (big.range.peak / big.scale) < 128
 
 
 def test_samples_get_headroom():
     source = model("y = Mul(x, k)", k=1000)
     for size, dtype in (16, "float16"), (17, "float32"):
-        found = verdicts(source, samples=[{"x": np.full((4, 8), size)}], unproven="float16")
-        assert found["y"] == (dtype, "observed")
+        report = dp.explain(source, samples=[{"x": np.full((4, 8), size)}], unproven="float16")
+        assert report.outputs == {"y": dtype}
 
 
 def test_samples_alone_narrow_nothing_and_the_report_says_what_they_could():
@@ -65,13 +67,16 @@ def test_a_large_residual_stream_has_room_for_outliers():
 
 def test_ranges_prove():
     assert verdicts(RESIDUAL, input_ranges={"x": (-0.1, 0.1)})["big"] == ("float16", "proved")
-    assert verdicts(RESIDUAL, input_ranges={"x": (-9, 9)})["big"][0] == "float32"
+    wider = {"input_ranges": {"x": (-9, 9)}}
+    assert verdicts(RESIDUAL, **wider)["big"] == ("float16", "proved")
+    corners = {"x": (9 * np.sign(noise(8, 8)).T[:4]).astype(bfloat16)}
+    assert_right(RESIDUAL, corners, **wider)
 
 
 def test_assumptions_get_one_warning_at_the_callers_line():
     with pytest.warns(dp.RangeWarning, match="samples or input_ranges") as caught:
         dp.LegalizeBF16(unproven="float16")(dp.from_onnx(RESIDUAL))
-    assert [found.filename for found in caught] == [__file__]
+    assert [found.filename for found in caught if found.category is dp.RangeWarning] == [__file__]
 
 
 @pytest.mark.filterwarnings("error")
@@ -173,10 +178,13 @@ def test_a_round_trip_rounds_at_every_magnitude_in_a_stock_build():
 )
 def test_bounding_ops_prove_what_follows(bounding):
     constants = {"w": noise(8, 8), "ones": np.ones(8), "eps": 1e-6, "two": 2}
-    source = model(f"{bounding}  h = MatMul(n, w)  y = Softmax(h)", **constants)
+    source = model(
+        f"{bounding}  h = MatMul(n, w)  g = Relu(h)  u = MatMul(g, w)  y = Softmax(u)",
+        **constants,
+    )
     source.opset_import[0].version = 17
     found = verdicts(source)
-    assert found["n"] == found["h"] == ("float16", "proved")
+    assert found["n"] == found["g"] == ("float16", "proved")
     assert_right(source, {"x": X * bfloat16(1e6)}, tolerance=0.02)
 
 
@@ -281,8 +289,8 @@ def test_a_shared_constant_is_converted_once_and_casts_do_not_pair_up():
 
 def test_keep_float32_takes_tensors_and_ops():
     source = model("first = Tanh(x)  second = Sigmoid(first)  y = Neg(second)")
-    found = verdicts(source, samples=SAMPLES, keep_float32=["fir*", "negative"])
-    assert [name for name, (_, verdict) in found.items() if verdict == "kept"] == ["first", "y"]
+    report = dp.explain(source, samples=SAMPLES, keep_float32=["fir*", "negative"])
+    assert [t.name for t in report.tensors if "keep_float32" in t.reason] == ["first", "y"]
     module = dp.compile(source, bf16="float32").module
     assert dtypes_in(module) == {"float32", "bool"}  # the guard of tanh has a condition
 

@@ -9,7 +9,6 @@ from onnx_models import bfloat16, noise, parse
 import tvm_dtype_passes as dp
 from tvm_dtype_passes import dtypes, tvm_ir
 from tvm_dtype_passes.backends import cpu
-from tvm_dtype_passes.backends.cpu.fusion.unscaling import without_scales
 from tvm_dtype_passes.tvm_ir.version import to_numpy, to_tensor
 
 
@@ -62,19 +61,24 @@ PRODUCTS = {
 
 @pytest.mark.parametrize(("body", "shape", "w"), PRODUCTS.values(), ids=PRODUCTS)
 @pytest.mark.slow_on_relay
-def test_a_product_is_float16_and_a_batchs_members_do_not_affect_each_other(body, shape, w):
+def test_weights_are_float16_and_a_batchs_members_do_not_affect_each_other(body, shape, w):
     source = source_of(body, shape, **{} if w is None else {"w": w})
     x = bf((noise(*shape).T * [1e-12, 0, 1e15]).T)
     model = dp.compile(source)
-    assert [(p.operands, p.scaled) for p in model.report.products] == [("float16", True)]
+    # A row may have a scale, since all of it meets in each sum. A lone image's pixels never meet.
+    has_rows = w is not None and w.ndim == 2 and "(x, w)" in body
+    wanted = ("float16", True) if has_rows else ("float32", False)
+    assert [(p.operands, p.scaled) for p in model.report.products] == [wanted]
     products = [n for n in tvm_ir.read(model.module).walk() if n.op.startswith(("matmul", "conv"))]
-    assert {value.dtype for node in products for value in node.inputs} == {"float16"}
-    assert {t.after for t in model.report.tensors if t.op == "constant"} <= {"float16"}
+    assert {value.dtype for node in products for value in node.inputs} == {wanted[0]}
+    assert {t.after for t in model.report.tensors if t.op == "constant" and w.ndim > 1} <= {
+        "float16"
+    }
     assert_right(model.run({"x": x})["y"], source, x)
     assert_right(*run_stock(model.module, x), source, x)
-    # Our kernels find the scales again in the module, and do without them.
-    unscaled = without_scales(tvm_ir.read(model.module))
-    assert "power" not in {node.op for node in unscaled.walk()}
+    # Our kernels multiply in float32 anyway, and do without the scales.
+    for_a_cpu = dp.pipeline(target="llvm")(dp.from_onnx(source))
+    assert "power" not in {node.op for node in tvm_ir.read(for_a_cpu).walk()}
 
 
 def test_a_tiny_row_of_weights_meets_a_large_input():
@@ -131,7 +135,7 @@ def test_a_weight_behind_a_transpose_is_stored_once_as_float16():
     large = [
         v
         for v in tvm_ir.read(model.module).values()
-        if v.constant is not None and v.shape == (8, 4)
+        if v.constant is not None and v.constant.size == w.size
     ]
     assert [value.dtype for value in large] == ["float16"]
     want = dtypes.widen(x) @ dtypes.widen(w).T

@@ -1,5 +1,7 @@
 """Float16 and nothing else: as a compiled model, as a pass, and as an ONNX file."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -13,11 +15,15 @@ from onnx_models import noise, parse
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes.analysis.simulation import relative_error
+from tvm_dtype_passes.analysis.solver.problem import Step
 from tvm_dtype_passes.backends.opaque import OpaqueRunner
 from tvm_dtype_passes.dtypes import HALVES
 from tvm_dtype_passes.frontends.sources import read
-from tvm_dtype_passes.passes.float16_only.fitting import to_float16
+from tvm_dtype_passes.passes.fixed_ports import fixed_ports
 from tvm_dtype_passes.passes.options import Options
+from tvm_dtype_passes.passes.planner import Planner
+from tvm_dtype_passes.passes.preparing import for_float16_alone
+from tvm_dtype_passes.passes.subject import Subject
 from tvm_dtype_passes.reference.interpreter import Interpreter
 
 pytestmark = pytest.mark.filterwarnings("ignore:The opset was raised")
@@ -33,7 +39,8 @@ def model(body, inputs="float[8,32] x", functions="", **constants):
 
 def compiled(source, samples, feeds, **options):
     built = dp.compile(source, precision="float16", samples=samples, **options)
-    assert {tensor.after for tensor in built.report.tensors} == {"float16"}
+    kept = built.report.inputs if options.get("keep_io") else ()
+    assert {t.after for t in built.report.tensors if t.name not in kept} == {"float16"}
     return built.run(feeds)["y"]
 
 
@@ -94,11 +101,11 @@ def test_a_norm_absorbs_the_scale_of_its_stream(route, norm, size):
     assert error_of(route, source, {"x": X[::-1] * 3}) < 2e-3
 
 
-def test_a_bfloat16_norm_becomes_one_op_when_the_opset_is_raised():
+def test_a_bfloat16_norm_becomes_one_op_where_the_opset_may_be_raised():
     table, ids = noise(64, 32).astype("bfloat16"), {"ids": np.arange(8)}
     text = f"(int64[8] ids) => (y) {{ t = Gather(table, ids)  s = Cast<to=1>(t)  {NORMS['rms']} }}"
     source = parse(text, 18, table=table, two=np.float32(2), eps=np.float32(1e-6), i=np.array([-1]))
-    converted = dp.to_onnx(source, precision="float16", samples=[ids])
+    converted = dp.to_onnx(source, precision="float16", samples=[ids], opset=23)
     assert "RMSNormalization" in [node.op_type for node in converted.graph.node]
     assert error_of(as_onnx, source, ids, [ids]) < 2e-3
 
@@ -109,8 +116,10 @@ def test_the_buckets_of_distances_are_exact_at_any_length(route):
         b = Cast<to=7>(m)  near = Less(d, i8)  far = Add(b, i8)  at = Where(near, d, far)
         y = Gather(table, at)"""
     source = model(body, "int64[n] d", eight=8, base=np.log(16), i8=8, table=np.arange(200))
-    feeds = {"d": np.r_[np.arange(-3, 5000), 2 ** np.arange(13, 63)]}
+    feeds = {"d": np.r_[np.arange(-3, 5000), 2 ** np.arange(13, 31)]}
     assert error_of(route, source, feeds, [{"d": np.arange(20)}]) == 0
+    with pytest.raises(dp.Error, match="lies outside"):  # no step of ours passes 32 bits
+        route(source, [{"d": np.arange(20)}], {"d": 2 ** np.arange(31, 63)})
 
 
 def test_a_norm_of_any_number_of_rows_is_found(route):
@@ -245,6 +254,23 @@ def test_run_refuses_an_overflow_even_where_it_would_be_hidden(last, options):
     assert list(built.run(FEEDS)) == ["y"]
 
 
+def rescaled_error(source, feeds):
+    """Of the plan's powers of two alone, with float32 in the place of every float16."""
+    options = Options([feeds], keep_io=True, precision="float16")
+    subject = for_float16_alone(Subject(source), options.narrowing)
+    fixed = fixed_ports(subject.program, options, options.narrowing.sources)
+    planner = Planner(subject, options, options.narrowing, fixed, measures=False)
+    choice = planner.choose()
+    held, steps = choice.solution.held, choice.solution.steps
+    held |= {value: form._replace(dtype="float32") for value, form in held.items()}
+    for node, step in steps.items():
+        operands = {at: form._replace(dtype="float32") for at, form in step.operands.items()}
+        steps[node] = Step(operands, step.result._replace(dtype="float32"))
+    programs = planner.build(choice), source
+    wide = (Interpreter(p, OpaqueRunner(p), unrounded=HALVES) for p in programs)
+    return max(map(relative_error, *(x.run(list(feeds.values())) for x in wide)))
+
+
 STEPS = [
     "MatMul({0}, w)",
     "Add({0}, {1})",
@@ -261,7 +287,7 @@ STEPS = [
 ]
 
 
-@settings(max_examples=60)
+@settings(max_examples=60, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 9)), min_size=2, max_size=7))
 @pytest.mark.slow_on_relay
 def test_the_rescaled_program_means_what_the_source_does(steps):
@@ -272,10 +298,8 @@ def test_the_rescaled_program_means_what_the_source_does(steps):
     constants = {"w": W * 300, "up": 3e3, "down": 1e-3, "g": noise(32)}
     source = read(model("  ".join(lines) + f"  y = Identity({names[-1]})", **constants))
     (want,) = Interpreter(source).run([X])
-    options = Options([FEEDS], keep_io=True, precision="float16")
     if np.abs(want).max() < 1e30:
-        rescaled, *_ = to_float16(source, options, is_written=False, dtype="float32")
-        assert relative_error(*Interpreter(rescaled).run([X]), want) < 1e-6
+        assert rescaled_error(source, FEEDS) < 1e-6
 
 
 def test_each_ops_rule_for_scales_holds():
@@ -283,16 +307,20 @@ def test_each_ops_rule_for_scales_holds():
         k: x * np.float32(2**20) if x.dtype == "float32" else x
         for k, x in operands("float32").items()
     }
-    options, wrong, scaled = Options([large], keep_io=True, precision="float16"), [], set()
+    wrong, scaled = [], set()
     for name in (name for name in CALLS if is_defined(name, "float32") and "logical" not in name):
         try:
-            source = read(build(CALLS[name], **large))
-            rescaled, *_ = to_float16(source, options, is_written=False, dtype="float32")
-        except (RuntimeError, TypeError, ValueError, dp.Error):
-            continue  # TVM has no such call on floats, or the op needs its true size
-        wide = (Interpreter(p, OpaqueRunner(p), unrounded=HALVES) for p in (rescaled, source))
-        got, want = (interpreter.run(list(large.values())) for interpreter in wide)
-        wrong += [name] * (max(map(relative_error, got, want)) > 1e-5)
+            module = build(CALLS[name], **large)
+        except (RuntimeError, TypeError, ValueError):
+            continue  # TVM has no such call on floats
+        source = read(module)
+        try:
+            wrong += [name] * (rescaled_error(source, large) > 1e-5)
+        except dp.Error as error:
+            assert re.search(
+                "too large for float16|needs more bits|needs float32|cannot change", str(error)
+            )
+            continue
         scaled.update(node.op for node in source.walk())
     assert not wrong
     assert scaled >= {

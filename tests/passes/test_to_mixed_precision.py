@@ -133,9 +133,9 @@ def test_keep_io_and_specs_hold_the_boundary():
     source = floats("(float[4,64] x) => (y) { y = Tanh(x) }")
     options = {"precision": "mixed", "input_ranges": {"x": (-4, 4)}}
     for more, dtype in [
-        ({}, "float16"),
+        ({}, "float32"),
         ({"keep_io": True}, "float32"),
-        ({"inputs": "float32", "outputs": "float32"}, "float32"),
+        ({"inputs": "float16", "outputs": "float16"}, "float16"),
     ]:
         report = dp.explain(source, **options, **more)
         assert (report.inputs, report.outputs) == ({"x": dtype}, {"y": dtype})
@@ -190,7 +190,8 @@ def cancelling_layers(count=12, bad=7):
 
 def test_a_budget_widens_what_does_the_harm_and_little_else():
     source, samples = cancelling_layers(), [{"h0": noise(8, 32)}]
-    assert dp.explain(source, precision="mixed", samples=samples).error > 0.02
+    assert dp.explain(source, precision="mixed", samples=samples, max_error=1).error > 0.02
+    assert dp.explain(source, precision="mixed", samples=samples).error <= 0.01
     report = dp.explain(source, precision="mixed", samples=iter(samples), max_error=0.003)
     assert [t.name for t in report.tensors if "max_error" in t.reason] == ["w7"]
     assert 1e-4 < report.error <= 0.003

@@ -14,21 +14,23 @@ NAME = "<script>$\\frac$[bold]\x1b[2J"
 def report():
     source = parse("(bfloat16[8] x) => (y) { big = Mul(x, k)  y = Tanh(big) }", k=bfloat16(6e4))
     source.graph.node[0].output[0] = source.graph.node[1].input[0] = NAME
-    return dp.explain(source, samples=[{"x": noise(8) * 4}], unproven="float16")
+    return dp.explain(
+        source, samples=[{"x": noise(8) * 4}], unproven="float16", keep_float32="tanh"
+    )
 
 
 def test_has_a_row_for_each_tensor(report):
     assert [(t.name, t.op, t.before, t.after, t.verdict) for t in report.tensors] == [
         ("x", "input", "bfloat16", "float16", "observed"),
         ("k", "constant", "bfloat16", "float16", "proved"),
-        (NAME, "multiply", "bfloat16", "float32", "observed"),
-        ("y", "tanh", "bfloat16", "float16", "observed"),
+        (NAME, "multiply", "bfloat16", "float16", "observed"),
+        ("y", "tanh", "bfloat16", "float32", "kept"),
     ]
 
 
 def test_prints_only_the_exceptions(report):
-    assert "past float16's limit on the samples" in str(report)
-    assert "tanh" not in str(report)
+    assert "keep_float32 matches it" in str(report)
+    assert "observed" not in str(report).partition("reason")[2].partition("multiply")[0]
 
 
 def test_json_is_strict():
@@ -48,5 +50,5 @@ def test_the_plot_shows_each_verdict_and_the_first_overflow(report):
     figure = report.plot()
     figure.savefig(io.BytesIO())
     labels = {text.get_text() for text in figure.legends[0].get_texts()}
-    assert {"float16, proved (1)", "float16, observed (2)", "float32, observed (1)"} < labels
+    assert {"float16, proved (1)", "float32, kept (1)"} < labels
     assert figure.axes[0].texts[0].get_text().startswith("<script>")

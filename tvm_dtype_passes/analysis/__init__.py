@@ -1,5 +1,5 @@
-"""Finds which values each tensor can take, and so whether float16 is safe for it.
+"""Finds what is true of each tensor of a program, and chooses its format from that.
 
-A program goes in, and a decision for each tensor comes out. Start at `verdicts.py`. It asks
-`proofs.py`, which rests on `propagation.py` for overflow and on `underflow.py` for underflow.
+Start at `facts.py`, which gathers the bounds, the sizes and the sensitivity of each tensor.
+`solver/` then gives each tensor a dtype and a power of two.
 """

@@ -58,7 +58,8 @@ def widened_for(
         )
     with counted("Meeting the budget", MOST_RUNS - 2) as runs:
         units = _with_their_copies(program, sizes)
-        costs = {unit: sum(sizes[value] for value in units[unit]) or 1 for unit in units}
+        shares = _shares(sizes)
+        costs = {unit: sum(shares[value] for value in units[unit]) for unit in units}
         harms = _harms(
             list(units), error, lambda group: harm_of({v for u in group for v in units[u]}), runs
         )
@@ -81,6 +82,14 @@ def widened_for(
                 chosen.remove(unit)
                 best = kept(chosen), error
     return best
+
+
+def _shares(sizes: Mapping[Value, int]) -> dict[Value, float]:
+    """Weights count as much as activations in all, since a sample says nothing of batch sizes."""
+    totals = {
+        kind: sum(n for v, n in sizes.items() if v.is_known == kind) for kind in (True, False)
+    }
+    return {value: max(size, 1) / max(totals[value.is_known], 1) for value, size in sizes.items()}
 
 
 def _with_their_copies(program: Program, rounded: Collection[Value]) -> dict[Value, list[Value]]:

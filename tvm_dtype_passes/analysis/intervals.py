@@ -38,7 +38,6 @@ class Interval(NamedTuple):
 ANYTHING = Interval(-math.inf, math.inf)
 NOTHING = Interval(math.inf, -math.inf)  # a tensor that is empty, or all NaN
 ZERO, ONE = Interval(0, 0), Interval(1, 1)
-LARGEST_FLOAT = 3e38  # a bound that exporters write for "none"
 Rule = Callable[..., Interval]
 
 
@@ -180,13 +179,17 @@ def _affine(node: Node, x: Interval, gamma: Interval, beta: Interval | None) -> 
     return add(x, beta) if beta and node.attrs["center"] else x
 
 
-def _norm(node: Node, x: Interval, gamma: Interval, beta: Interval | None = None) -> Interval:
-    """No element's square is more than the sum of all the squares."""
+def normalized_length(node: Node) -> float:
+    """The most that the root of the sum of squares can be, over the elements of one norm."""
     count, groups = count_of(node), node.attrs["groups"]
     if groups:
         count = dims.normal(count * node.inputs[0].shape[node.attrs["along"][0]] // groups)
-    peak = math.sqrt(count) if isinstance(count, int) and node.attrs["epsilon"] >= 0 else math.inf
-    return _affine(node, around_zero(peak), gamma, beta)
+    is_bounded = isinstance(count, int) and node.attrs["epsilon"] >= 0
+    return math.sqrt(count) * node.attrs.get("factor", 1) if is_bounded else math.inf
+
+
+def _norm(node: Node, x: Interval, gamma: Interval, beta: Interval | None = None) -> Interval:
+    return _affine(node, around_zero(normalized_length(node)), gamma, beta)
 
 
 def _product(node: Node, a: Interval, b: Interval) -> Interval:
@@ -290,8 +293,13 @@ def bounds(node: Node, operands: list[Interval]) -> list[Interval]:
     if node.op == "batch_norm":
         return _batch_norm(node, *operands)
     if node.op == "topk":
-        return [operands[0], Interval(0, math.inf)]
+        return [operands[0], total(hull(ZERO, ONE), count_of(node))]
     with np.errstate(all="ignore"):
         return [RULES[node.op](node, *operands) if node.op in RULES else ANYTHING] * len(
             node.outputs
         )
+
+
+def is_unknown(node: Node) -> bool:
+    """Whether it is opaque, and `register_op` has given it no bounds either."""
+    return node.kind == "opaque" and not RULES.get(node.op)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import dtypes
-from ..formats import FLOAT16
+from ..formats import Format
 from .intervals import NOTHING, Interval, hull
 
 _PIECE = 2**18
+_SUBSAMPLE = 4093  # elements; a prime, so that the stride seldom follows a column
 
 
 class Magnitudes(NamedTuple):
@@ -40,28 +41,29 @@ def _extent(array: np.ndarray) -> Interval:
     return Interval(float(array.min(initial=np.inf)), float(array.max(initial=-np.inf)))
 
 
-def mean_size(array: np.ndarray) -> float:
-    """The mean magnitude of the elements that are finite and not zero, or else 0."""
-    total, count = 0.0, 0
-    for sizes in map(np.abs, pieces(array.reshape(-1) if array.flags.c_contiguous else array)):
-        counts = (sizes > 0) & (sizes < np.inf)
-        total, count = total + sizes.sum(where=counts, dtype="float64"), count + counts.sum()
-    return float(total / count) if count else 0
+def typical_size(array: np.ndarray) -> float:
+    """Twice the lower quartile of the magnitudes that are finite and not zero, or else 0.
+
+    Unlike a mean, it is not moved by masks and outliers.
+    """
+    for count in _SUBSAMPLE, array.size:  # a sparse array may show nothing in a subsample
+        places = np.linspace(0, array.size - 1, min(count, array.size)).astype("int64")
+        sizes = np.abs(dtypes.widen(array.flat[places]))
+        if (sizes := np.sort(sizes[(sizes > 0) & (sizes < np.inf)])).size:
+            return float(min(2 * sizes[sizes.size // 4], sizes[-1]))
+    return 0
 
 
-def imprecise_share(array: np.ndarray) -> float:
-    """How many of the elements that are not zero would have fewer bits in float16."""
-    nonzero = precise = 0
+def smallest_element(array: np.ndarray) -> float:
+    """The least magnitude that is not zero."""
+    sizes = map(np.abs, pieces(array))
+    return min((float(x.min(initial=np.inf, where=x > 0)) for x in sizes), default=np.inf)
+
+
+def survives_underflow(array: np.ndarray, target: Format) -> bool:
+    """Whether each element is exact in the format, or keeps as many bits as bfloat16 has."""
     for piece in pieces(array):
-        nonzero += int(np.count_nonzero(piece))
-        precise += int(np.count_nonzero(~(np.abs(piece) < FLOAT16.smallest_precise)))
-    return float(1 - precise / nonzero) if nonzero else 0
-
-
-def survives_underflow(array: np.ndarray, below: float = FLOAT16.smallest_precise) -> bool:
-    """Whether float16 holds each element that is smaller than `below` exactly."""
-    for piece in pieces(array):
-        steps = piece[np.abs(piece) < below] / (2 * FLOAT16.loss)
+        steps = piece[np.abs(piece) < target.smallest_precise] / (2 * target.loss)
         if (steps != np.rint(steps)).any():
             return False
     return True

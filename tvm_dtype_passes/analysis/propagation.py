@@ -1,32 +1,30 @@
 """Intervals that hold on every input, from constants, input ranges and the ops that bound."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from .. import dtypes
-from ..formats import FLOAT16, LEGALIZING, Narrowing
+from ..formats import FORMATS, LEGALIZING, Narrowing, with_bits
 from ..graph.program import Graph, Node, Program, Value
 from ..graph.signatures import Trait
 from ..reference.constants import Constants
 from . import intervals
-from .intervals import ANYTHING, NOTHING, Interval, hull
+from .intervals import ANYTHING, NOTHING, ZERO, Interval, hull
 from .magnitudes import measure
+from .patterns import Pattern
 from .relations import Relations
 
 
 def propagate(
-    program: Program, input_ranges: Mapping[Value, Interval], narrowing: Narrowing = LEGALIZING
+    program: Program,
+    given: Mapping[Value, Interval],
+    narrowing: Narrowing = LEGALIZING,
+    patterns: Iterable[Pattern] = (),
 ) -> dict[Value, Interval]:
     """An interval for each value, rounding included, whether it is narrowed or not."""
-    propagation = _Propagation(program, narrowing)
-    given = {**input_ranges, **propagation.found}
-    public = [name for name, graph in program.functions.items() if graph.is_public]
-    for name in dict.fromkeys([program.entry, *program.uncalled(), *public]):
-        inputs = program.functions[name].inputs
-        propagation.call(name, tuple(given.get(v) or _finite(v.dtype) for v in inputs))
-    return {value: propagation.found.get(value, _any(value.dtype)) for value in program.values()}
+    return Propagation(program, narrowing, patterns).bounds(given)
 
 
 def as_rounded(stated: Interval) -> Interval:
@@ -46,15 +44,27 @@ def _any(dtype: str) -> Interval:
     return Interval(*dtypes.extremes(dtype)) if dtype in dtypes.ALL else ANYTHING
 
 
-class _Propagation:
-    def __init__(self, program: Program, narrowing: Narrowing) -> None:
-        self.narrowing = narrowing
-        self.program, self.constants = program, Constants(program, with_weights=True)
-        self.found = {
-            value: _of_a_constant(value, narrowing) for value in program.values() if value.is_known
-        }
+class Propagation:
+    """Propagates intervals, and remembers what it has learnt of the weights for another run."""
+
+    def __init__(self, program: Program, narrowing: Narrowing, patterns: Iterable[Pattern]) -> None:
+        self.program, self.narrowing = program, narrowing
+        self.composites = {pattern.node.output: pattern.node for pattern in patterns}
+        self.relations = Relations(Constants(program, with_weights=True))
+        self.known = {v: _of_a_constant(v, narrowing) for v in program.values() if v.is_known}
+
+    def bounds(self, given: Mapping[Value, Interval]) -> dict[Value, Interval]:
+        """given: what is assumed of some inputs and caches."""
+        program, self.given, self.found = self.program, given, dict(self.known)
         self.results: dict[tuple[str, tuple[Interval, ...]], list[Interval]] = {}
         self.active: list[str] = []
+        public = [name for name, graph in program.functions.items() if graph.is_public]
+        for name in dict.fromkeys([program.entry, *program.uncalled(), *public]):
+            inputs = program.functions[name].inputs
+            self.call(
+                name, tuple(self.known.get(v) or given.get(v) or _finite(v.dtype) for v in inputs)
+            )
+        return {value: self.found.get(value, _any(value.dtype)) for value in program.values()}
 
     def call(self, name: str, arguments: tuple[Interval, ...]) -> list[Interval]:
         graph = self.program.functions[name]
@@ -64,49 +74,50 @@ class _Propagation:
             self.results[name, arguments] = [_any(value.dtype) for value in graph.outputs]
             self.active.append(name)
             current = dict(zip(graph.inputs, arguments))
-            self.results[name, arguments] = self._run(graph, current, Relations(self.constants))
+            self.results[name, arguments] = self._run(graph, current)
             self.active.pop()
             for value, interval in current.items():
                 self.found[value] = hull(interval, self.found.get(value, NOTHING))
         return self.results[name, arguments]
 
-    def _run(
-        self, graph: Graph, current: dict[Value, Interval], facts: Relations
-    ) -> list[Interval]:
+    def _run(self, graph: Graph, current: dict[Value, Interval]) -> list[Interval]:
         def load(values: list[Value]) -> list[Interval]:
-            return [(current if v.constant is None else self.found)[v] for v in values]
+            return [current[v] if v.constant is None else self._constant(v) for v in values]
 
-        for node in graph.nodes:
-            operands = load(node.inputs)
+        for written in (node for node in graph.nodes if node.outputs):
+            node = self.composites.get(written.output, written)
             if node.op == "if":
-                results = list(map(hull, *(self._run(arm, current, facts) for arm in node.regions)))
+                results = list(map(hull, *(self._run(arm, current) for arm in node.regions)))
             elif node.op == "call":
-                results = self.call(node.attrs["function"], tuple(operands))
-            elif not node.outputs:
-                continue
+                results = self.call(node.attrs["function"], tuple(load(node.inputs)))
             else:
-                results = _bounds(node, operands, facts, self.narrowing)
-            current.update(zip(node.outputs, results))
+                results = _bounds(node, load(node.inputs), self.relations, self.narrowing)
+            current.update((v, self.given.get(v, x)) for v, x in zip(node.outputs, results))
         return load(graph.outputs)
+
+    def _constant(self, value: Value) -> Interval:
+        return self.known.get(value) or _of_a_constant(value, self.narrowing)
 
 
 def _of_a_constant(value: Value, narrowing: Narrowing) -> Interval:
     found = measure(value.array()).extent if value.dtype in dtypes.ALL else ANYTHING
-    if narrowing.rounds(value.dtype) and value.array().size > 1:  # a scalar is never rounded
-        normal = (end for end in found if FLOAT16.smallest_normal <= abs(end) <= FLOAT16.largest)
-        return hull(found, *map(_in_float16, normal))
+    if narrowing.rounds(value.dtype) and found != NOTHING:
+        return hull(
+            found,
+            Interval(*map(float, with_bits(np.array(found, "float64"), narrowing.target.bits))),
+        )
     return found
 
 
 def _bounds(
-    node: Node, operands: list[Interval], facts: Relations, narrowing: Narrowing
+    node: Node, operands: list[Interval], relations: Relations, narrowing: Narrowing
 ) -> list[Interval]:
     is_exact = node.has(Trait.EXACT)
     if not is_exact or node.has(Trait.LOSES_NAN):
         operands = [ANYTHING if x == NOTHING else x for x in operands]
     results = intervals.bounds(node, operands)
     if len(results) == 1:
-        results = [results[0].within(facts.bound(node, operands))]
+        results = [results[0].within(relations.bound(node, operands))]
     if is_exact and dtypes.is_float(node.output.dtype):
         return results
     # bfloat16 rounds the most, and overflows the last, of what a narrowed tensor may become.
@@ -124,15 +135,10 @@ def _rounded(x: Interval, dtype: str, node: Node) -> Interval:
         return x
     slack = max(dtypes.epsilon(dtype), 2.0**-16)  # library functions are a few steps off
     if dtype in dtypes.HALVES:
-        x = hull(x, *(_in_float16(end) for end in x if 0 < abs(end) < FLOAT16.smallest_normal))
+        x = hull(x, ZERO) if x.floor < FORMATS["float16"].smallest_normal else x
     low, high = intervals.multiply(x, Interval(1 - slack, 1 + slack))
     largest, smallest = dtypes.limits(dtype)[1], dtypes.smallest_normal("float32")
     return Interval(
         -math.inf if low < -largest else 0 if 0 < low < smallest else min(low, largest),
         math.inf if high > largest else 0 if -smallest < high < 0 else max(high, -largest),
     )
-
-
-def _in_float16(number: float) -> Interval:
-    rounded = float(dtypes.convert(number, "float16"))
-    return Interval(rounded, rounded)

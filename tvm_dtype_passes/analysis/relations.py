@@ -1,19 +1,26 @@
-"""Relations between tensors that intervals alone miss, and the tighter bounds that follow.
+"""Tightens intervals with the relations between tensors that intervals alone miss.
 
 - x * x is not negative, and x - max(x) is not positive.
 - The rows of a softmax add up to 1, so a sum that they weigh lies among its terms.
-- A norm that is written out divides x by something that grows as |x| does.
-- A product with constant weights is bounded by their sums along each row.
+- A product with constant weights is bounded by their sums along each column.
+- A normalized row has the length sqrt(n), so a product with it is bounded by that times the length
+  of a column. That is some 20 times tighter.
+
+Each bound on a product holds for its partial sums too, which some devices keep in 16 bits.
 """
 
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import dims, products
+from .. import dtypes
+from ..graph import products
 from ..graph.casts import copied_operand, uncast
 from ..graph.program import Node, Value
+from ..graph.signatures import Trait
 from ..reference.constants import Constants
 from . import intervals
 from .intervals import ANYTHING, ZERO, Interval, around_zero, hull
@@ -22,143 +29,152 @@ from .magnitudes import pieces
 _ROUNDING = 1 + 2.0**-6  # what a step in a 16-bit float may add, and more
 
 
-class Growth(NamedTuple):
-    """With a positive `power`, a tensor is at least `factor * |base| ** power` at each element.
-    With a negative one it lies between 0 and that."""
+class Rows(NamedTuple):
+    """Each row along the last axis is `u * gain + v`, where `u` has a length of at most 1, and no
+    element of `v` is larger than that of `offset`."""
 
-    base: Any
-    power: float
-    factor: float
-
-
-def _identity(value: Value) -> Any:
-    """The same for equal tensors, though an exporter may compute x - mean twice."""
-    value = uncast(value)
-    node = value.producer
-    return tuple(map(uncast, node.inputs)) if node and node.op == "subtract" else value
+    gain: np.ndarray
+    offset: np.ndarray
 
 
 class Relations:
-    """Sees the nodes of a function in order."""
+    """Is shown the nodes of a program in order.
+
+    unit_rows: the tensors that are not negative, and add up to at most 1 along their last axis.
+    """
 
     def __init__(self, constants: Constants) -> None:
         self.constants = constants
-        self.growth: dict[Value, Growth] = {}
         self.unit_rows: set[Value] = set()
+        self._rows: dict[Value, Rows] = {}
+        self.column_sums = functools.cache(self._column_sums)
+        self._longest_column = functools.cache(self._of_normalized_rows)
 
     def bound(self, node: Node, operands: list[Interval]) -> Interval:
-        """What the facts say of the node's result."""
-        if growth := self._growth(node, operands):
-            slack = _ROUNDING if growth.power < 0 else 1 / _ROUNDING
-            self.growth[node.output] = growth._replace(factor=growth.factor * slack)
+        """What the relations say of the node's result."""
         if self._has_unit_rows(node, operands):
             self.unit_rows.add(node.output)
-        if node.op in ("multiply", "divide"):
-            return self._ratio(node, operands)
-        if node.op == "subtract" and self._reduces(node.inputs[1], "max", node.inputs[0]):
-            return Interval(-math.inf, 0)
-        if node.kind == "product":
-            return self._product(node, *operands)
-        return ANYTHING
-
-    def _ratio(self, node: Node, operands: list[Interval]) -> Interval:
-        a, b = node.inputs
-        if node.op == "multiply" and _identity(a) == _identity(b):
+        if rows := self._rows_of(node):
+            self._rows[node.output] = rows
+        if node.op == "multiply" and uncast(node.inputs[0]) is uncast(node.inputs[1]):
             return intervals.square(operands[0])
-        power = 1 if node.op == "divide" else -1
-        for x, other, sign in [(a, b, operands[0]), (b, a, operands[1])][: 2 - (power > 0)]:
-            growth = self.growth.get(other)
-            if growth and growth[:2] == (_identity(x), power):
-                peak = growth.factor**-power * _ROUNDING
-                return Interval(-peak if sign.low < 0 else 0, peak)
-        return ANYTHING
-
-    def _growth(self, node: Node, operands: list[Interval]) -> Growth | None:
-        if not node.inputs or "float" not in node.output.dtype:
-            return None
-        x, known = node.inputs[0], [self.growth.get(value) for value in node.inputs]
-        exponent = _exponent(node, operands)
-        if (source := copied_operand(node)) is not None or node.op == "broadcast_to":
-            return self.growth.get(x if source is None else source)
-        if exponent is not None:
-            x, growth = (node.inputs[-1], known[-1]) if node.op == "divide" else (x, known[0])
-            if growth and growth.power > 0:
-                return Growth(growth.base, growth.power * exponent, growth.factor**exponent)
-            return Growth(_identity(x), exponent, 1) if exponent == 2 or node.op == "abs" else None
-        if node.op in ("sum", "mean", "max") and node.attrs["keepdims"]:
-            growth = known[0] or (Growth(_identity(x), 1, 1) if operands[0].low >= 0 else None)
-            count = dims.size(x.shape[axis] for axis in node.attrs["axes"])
-            share = 1 if node.op != "mean" else 1 / count if isinstance(count, int) and count else 0
-            return _scaled(growth, share)
-        if node.op == "divide" and operands[1].low > 0:
-            return _scaled(known[0], 1 / operands[1].high)
-        if node.op == "clip" and operands[2].low >= intervals.LARGEST_FLOAT:
-            return _scaled(known[0], 1)
-        if node.op in ("add", "maximum", "multiply"):
-            for growth, other in zip(known, operands[::-1]):
-                if growth and (other.low >= 0 or node.op == "maximum"):
-                    return _scaled(growth, other.low if node.op == "multiply" else 1)
-        return None
+        if node.op == "subtract" and _reduces(node.inputs[1], "max", node.inputs[0]):
+            return Interval(-math.inf, 0)
+        if (
+            node.op == "divide"
+            and operands[0].low >= 0
+            and _reduces(node.inputs[1], "sum", node.inputs[0])
+        ):
+            return Interval(0, _ROUNDING)
+        return self._product(node, *operands) if node.kind == "product" else ANYTHING
 
     def _has_unit_rows(self, node: Node, operands: list[Interval]) -> bool:
-        """Whether the result is not negative, and adds up to at most 1 along its last axis."""
         last = node.output.rank - 1
         if node.op == "softmax":
             return node.attrs["axis"] == last
         if node.op == "divide":
             x, total = node.inputs
-            return operands[0].low >= 0 and self._reduces(total, "sum", x, over=last)
-        source = copied_operand(node)
-        if node.op == "reshape" or (node.op == "where" and operands[1] == ZERO):
-            source = node.inputs[-1]
-        return source in self.unit_rows and source.shape[-1:] == node.output.shape[-1:]
+            return operands[0].low >= 0 and _reduces(total, "sum", x, over=last)
+        is_cleared = node.op == "where" and operands[1] == ZERO
+        return (node.inputs[-1] if is_cleared else _with_the_same_rows(node)) in self.unit_rows
 
-    @staticmethod
-    def _reduces(value: Value, op: str, x: Value, over: int | None = None) -> bool:
-        node = uncast(value).producer
-        if node is None or node.op != op or not node.attrs["keepdims"]:
-            return False
-        return uncast(node.inputs[0]) is uncast(x) and over in (None, *node.attrs["axes"])
+    def _rows_of(self, node: Node) -> Rows | None:
+        if node.has(Trait.NORM):
+            last = (node.output.rank - 1,)
+            if node.attrs["axes"] != last or node.attrs["along"] != last or node.attrs["groups"]:
+                return None
+            flags = zip(node.inputs[1:], (node.attrs["scale"], node.attrs["center"]), (1, 0))
+            gamma, beta, *_ = (
+                *(self._vector(v) if on else np.float32(off) for v, on, off in flags),
+                0,
+            )
+            length = intervals.normalized_length(node)
+            if gamma is None or beta is None or length == math.inf:
+                return None
+            return Rows(np.asarray(gamma) * length, np.asarray(beta))
+        for x, other in (node.inputs, node.inputs[::-1]) if node.op in ("multiply", "add") else ():
+            rows = self._rows.get(x) if x.shape == node.output.shape else None
+            if rows and (vector := self._vector(other)) is not None:
+                if node.op == "add":
+                    return Rows(rows.gain * _ROUNDING, (rows.offset + vector) * _ROUNDING)
+                return Rows(*(part * vector * _ROUNDING for part in rows))
+        return self._rows.get(_with_the_same_rows(node))  # type: ignore[arg-type]
+
+    def _vector(self, value: Value) -> np.ndarray | None:
+        """The magnitudes of a constant that varies along its last axis alone."""
+        if value in self.constants and all(size == 1 for size in value.shape[:-1]):
+            return np.abs(dtypes.convert(self.constants[value], "float64")).ravel()
+        return None
 
     def _product(self, node: Node, a: Interval, b: Interval) -> Interval:
-        if (
-            node.op == "matmul"
-            and node.inputs[0] in self.unit_rows
-            and not node.attrs["transpose_a"]
-        ):
+        x, weight = node.inputs
+        takes_rows = node.op == "matmul" and not node.attrs["transpose_a"]
+        if takes_rows and x in self.unit_rows:
             return intervals.multiply(hull(b, ZERO), Interval(1, _ROUNDING))
+        if takes_rows and x in self._rows and weight in self.constants and weight.rank == 2:
+            return around_zero(self._longest_column(node))
         for position, other in (1, a), (0, b):
-            if node.inputs[position] in self.constants:
-                weights = self.constants[node.inputs[position]]
-                return weighted(weights, products.summed_axes(node, position), other)
+            if node.inputs[position] in self.constants and math.isfinite(other.peak):
+                above, below = self.column_sums(node, position)
+                low, high = hull(other, ZERO)
+                ends = above * low + below * high, above * high + below * low
+                found = Interval(float(ends[0].min(initial=0)), float(ends[1].max(initial=0)))
+                return ANYTHING if np.isnan(found).any() else _with_rounding(found, node)
         return ANYTHING
 
+    def _column_sums(self, node: Node, position: int) -> tuple[np.ndarray, ...]:
+        """For each column of a weight, the sum of its positive elements and that of the others."""
+        weight, axes = self.constants[node.inputs[position]], products.summed_axes(node, position)
+        parts = (np.maximum, np.minimum)
+        return tuple(_summed(weight, axes, functools.partial(part, 0)) for part in parts)
 
-def _exponent(node: Node, operands: list[Interval]) -> float | None:
-    """The power to which a node raises the magnitude of an operand, if that is all it does."""
-    if node.op == "power" and operands[1].low == operands[1].high:
-        return operands[1].low or None
-    if node.op == "multiply" and _identity(node.inputs[0]) == _identity(node.inputs[1]):
-        return 2
-    if node.op == "divide" and operands[0] == intervals.ONE:
-        return -1
-    return {"square": 2, "abs": 1, "sqrt": 0.5, "rsqrt": -0.5}.get(node.op)
+    def _of_normalized_rows(self, node: Node) -> float:
+        weight = self.constants[node.inputs[1]]
+        weight = weight.T if node.attrs["transpose_b"] else weight
+        gain, offset = (np.broadcast_to(x, len(weight)) for x in self._rows[node.inputs[0]])
+        squares, sums, start = np.zeros(1), np.zeros(1), 0
+        for piece in pieces(weight):
+            rows, sizes = slice(start, start := start + len(piece)), np.abs(piece, dtype="float64")
+            sums = sums + offset[rows] @ sizes
+            squares = squares + gain[rows] ** 2 @ np.square(sizes, out=sizes)
+        peak = float(np.max(np.sqrt(squares) + sums))
+        return math.inf if math.isnan(peak) else _with_rounding(around_zero(peak), node).peak
 
 
-def _scaled(growth: Growth | None, factor: float) -> Growth | None:
-    if growth is None or growth.power < 0 or not 1e-30 < growth.factor * factor < 1e30:
-        return None
-    return growth._replace(factor=growth.factor * factor)
+def _summed(
+    array: np.ndarray, axes: tuple[int, ...], term: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    sums = [term(piece).sum(axes, "float64").ravel() for piece in pieces(array)] or [np.zeros(1)]
+    return np.sum(sums, 0) if 0 in axes else np.concatenate(sums)
 
 
-def weighted(weights: np.ndarray, axes: tuple[int, ...], x: Interval) -> Interval:
-    """Bounds on the sums of `x * weights` over `axes`, of which any term may be missing."""
-    if not math.isfinite(x.peak) or not weights.size:
-        return ANYTHING
-    join = sum if 0 in axes else np.concatenate
-    sums = [(p.clip(min=0).sum(axes), p.clip(max=0).sum(axes)) for p in pieces(weights)]
-    above, below = (np.float64(join([pair[i] for pair in sums])) for i in (0, 1))
-    low, high = hull(x, ZERO)
-    found = Interval(np.min(above * low + below * high), np.max(above * high + below * low))
-    error = around_zero(found.peak * math.prod(weights.shape[axis] for axis in axes) * 2.0**-22)
-    return intervals.add(found, error)
+def _with_rounding(x: Interval, product: Node) -> Interval:
+    """With the rounding of the operands to 16 bits, and of a sum in float32."""
+    count = products.term_count(product)
+    return intervals.multiply(x, Interval(1, _ROUNDING + count * 2.0**-23))
+
+
+def _with_the_same_rows(node: Node) -> Value | None:
+    """The operand of which the result has some rows, or copies of them."""
+    if (copied := copied_operand(node)) is not None:
+        return copied
+    last = node.output.rank - 1
+    keeps_rows = (
+        node.has(Trait.RESHAPE)
+        or node.op == "broadcast_to"
+        or (node.op == "transpose" and node.attrs["axes"][-1:] == (last,))
+        or (node.op == "slice" and last not in node.attrs["axes"])
+        or (node.op == "take" and node.attrs["axis"] not in (None, node.inputs[0].rank - 1))
+    )
+    return (
+        node.inputs[0]
+        if keeps_rows and node.inputs[0].shape[-1:] == node.output.shape[-1:]
+        else None
+    )
+
+
+def _reduces(value: Value, op: str, x: Value, over: int | None = None) -> bool:
+    node = uncast(value).producer
+    if node is None or node.op != op or not node.attrs["keepdims"]:
+        return False
+    return uncast(node.inputs[0]) is uncast(x) and over in (None, *node.attrs["axes"])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +20,15 @@ class Storage(NamedTuple):
     dtypes: of the tensors that it decided on.
     operands: the dtype of a product's operands.
     scales: what a tensor is divided by before it is stored.
+    runtime_scaled: the tensors that a run-time scale keeps within their dtype.
+    is_strict: whether the plan may use no float32.
     """
 
     dtypes: Mapping[str, str] = {}
     operands: Mapping[str, str] = {}
     scales: Mapping[str, float] = {}
+    runtime_scaled: Collection[str] = ()
+    is_strict: bool = False
 
     def dtype_of(self, value: Value) -> str:
         return self.dtypes.get(value.name, value.dtype)

@@ -3,14 +3,13 @@
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from .. import dtypes
-from ..graph.program import Program
-from ..reference.interpreter import Interpreter, RunOpaque
+from ..reference.interpreter import Interpreter
 from .simulation import relative_error
 
 Arrays = Sequence[np.ndarray]
@@ -31,19 +30,20 @@ class Trials:
         self._file.seek(0)
         return (pickle.load(self._file) for _ in range(self._count))
 
-    def error_of(self, interpreter: Interpreter) -> float:
-        return self._worst(lambda entry, inputs: replace(interpreter, entry=entry).run(inputs))
+    def error_of(self, interpreter: Interpreter, with_integers: bool) -> float:
+        """with_integers: count the outputs that are no floats too, such as the places of maxima."""
+        worst = 0.0
+        for entry, inputs, wanted in self:
+            if interpreter.rounded:
+                pairs = zip(inputs, interpreter.program.functions[entry].fed)
+                inputs = [
+                    dtypes.convert(x, v.dtype) if v.dtype in dtypes.ALL else x for x, v in pairs
+                ]
+            for got, want in zip(replace(interpreter, entry=entry).run(inputs), wanted):
+                if dtypes.is_float(want.dtype) or (with_integers and want.dtype.name in dtypes.ALL):
+                    worst = max(worst, relative_error(got, want))
+        return worst
 
-    def error_as_stated(self, program: Program, run_opaque: RunOpaque) -> float:
+    def error_as_stated(self, interpreter: Interpreter, with_integers: bool) -> float:
         """With every rounding that the program states, as a device without shortcuts runs it."""
-
-        def run(entry: str, inputs: Arrays) -> Arrays:
-            pairs = zip(inputs, program.functions[entry].fed)
-            fed = [dtypes.convert(x, v.dtype) if v.dtype in dtypes.ALL else x for x, v in pairs]
-            return Interpreter(program, run_opaque, rounded=True, entry=entry).run(fed)
-
-        return self._worst(run)
-
-    def _worst(self, run: Callable[[str, Arrays], Arrays]) -> float:
-        pairs = (pair for entry, fed, wanted in self for pair in zip(run(entry, fed), wanted))
-        return max(relative_error(got, want) for got, want in pairs)
+        return self.error_of(replace(interpreter, rounded=True), with_integers)

@@ -1,84 +1,382 @@
-"""How large a tensor typically is, which says what error is small beside it.
+"""Estimates each channel's typical size, which says what error is small beside it.
 
-A bound cannot say that: `tanh(x)` is bounded by 1, and is as tiny as `x` is. So a size starts
-from the stated range of an input, and is 0 without one. It follows the smallest row or column
-of a weight, and the smallest value of a probability, since callers take its logarithm.
+A bound cannot say that: `tanh(x)` is bounded by 1, and is as tiny as `x` is. A size is an array
+that broadcasts to its tensor, after a first axis with one entry for each of these cases.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from .. import dtypes
-from ..graph import products
-from ..graph.casts import uncast
-from ..graph.program import Node, Program, Value
-from ..graph.signatures import ROUND_TRIPS, Trait, ops_of, ops_with
+from ..graph import dims, products
+from ..graph.program import Node, Program, Value, reachable
+from ..graph.signatures import Trait, ops_of, ops_with
+from . import intervals
+from .caches import Cache
 from .intervals import Interval
-from .magnitudes import smallest_line
+from .magnitudes import pieces, smallest_line, typical_size
+from .relations import Relations
 
-Sizes = Mapping[Value, float]
-Bounds = Mapping[Value, Interval]
+ASSURED = 0  # inputs and probabilities may be tiny, so only weights and norms give a size
+STATED = 1  # the same, but an input with a range fills it
+NOMINAL = 2  # an input without a range is of size 1, and dwarfs the biases that it meets
 
-
-def typical_sizes(program: Program, bounds: Bounds, ranged: Bounds) -> dict[Value, float]:
-    sizes: dict[Value, float] = {}
-    for value in program.values():
-        if value in ranged or value.dtype in ("int8", "uint8"):
-            size = bounds[value].peak
-        elif not dtypes.is_float(value.dtype):
-            size = 1
-        elif value.is_known:
-            size = smallest_line(value.array())
-        elif value.producer:
-            size = _RULES.get(value.producer.op, _smallest)(value.producer, sizes, bounds)
-        else:
-            size = 0
-        sizes[value] = min(max(size, bounds[value].floor), bounds[value].peak, 1e30)
-    return sizes
+Size = np.ndarray
+_USUAL_LENGTH = 4096  # of a sum whose length is symbolic
+_MOST_CHANNELS = 2**16
+_OUTLIER = 64  # times the typical size of a constant, as a mask or a sentinel is
+_PASSED = 0.6  # the share of a tensor's size that an activation leaves
+_UNBOUNDED = 2.0**15
+_DRIFTED = 2.0**24  # a bound that shows a long way from the last norm
 
 
-def _smallest(node: Node, sizes: Sizes, bounds: Bounds) -> float:
-    """Zeros, as of a pad, are exact in any dtype."""
-    operands = [*node.inputs, *(value for region in node.regions for value in region.outputs)]
-    floats = (v for v in operands if dtypes.is_float(v.dtype) or node.op == "cast")
-    return min((sizes[value] for value in floats if bounds[value].peak), default=1)
+class Sizes:
+    """`sizes[value]` is a tensor's size.
+
+    varying: the tensors that grow and shrink with an input that has no range.
+    raw: those of them that no product has mixed, so that any channel may be of any size.
+    synthetic: the tensors that follow from integers and constants alone, as masks do.
+    column_lengths: of the weight of each product that has one, in the shape of its result's size.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        bounds: Mapping[Value, Interval],
+        relations: Relations,
+        ranged: Collection[Value],
+        caches: list[Cache],
+        observed: Mapping[Value, float],
+    ) -> None:
+        self.bounds, self.relations, self.constants = bounds, relations, relations.constants
+        self.observed, self._ranged = observed, ranged
+        self._sizes: dict[Value, Size] = {}
+        self.column_lengths: dict[Node, np.ndarray] = {}
+        nodes, self._cached = list(program.walk()), {v: c.written for c in caches for v in c.read}
+        unknown = [v for graph in program.functions.values() for v in graph.fed]
+        unknown += [
+            v
+            for node in nodes
+            if node.kind == "control" or intervals.is_unknown(node)
+            for v in node.outputs
+        ]
+        unknown = [value for value in unknown if dtypes.is_float(value.dtype)]
+        flows = [(old, new) for old, new in program.flows() if dtypes.is_float(new.dtype)]
+        growing = [step for step in flows if bounds[step[1]].peak > _UNBOUNDED]
+        free = [
+            v
+            for v in unknown
+            if v not in ranged and bounds[v].peak > _UNBOUNDED and v not in self._cached
+        ]
+        self.varying = reachable(free, growing).keys()
+        weighted = {node.output for node in nodes if node.kind == "product"}
+        self.raw = reachable(free, (step for step in growing if step[1] not in weighted)).keys()
+        looked_up = (
+            n.output
+            for n in nodes
+            if n.op == "take" and n.inputs[0].rank > 1 and n.inputs[0].is_known
+        )
+        self.synthetic = bounds.keys() - reachable([*unknown, *weighted, *looked_up], flows).keys()
+        with np.errstate(all="ignore"):
+            for node in nodes:
+                for value in node.outputs:
+                    if (
+                        dtypes.is_float(value.dtype)
+                        and value not in self.constants
+                        and node.op != "call"
+                    ):
+                        rule = _RULES.get(node.op, _smallest)
+                        if not intervals.is_unknown(node):
+                            self._sizes[value] = self._settled(value, rule(self, node, value))
+
+    def __getitem__(self, value: Value) -> Size:
+        if value not in self._sizes:
+            self._sizes[value] = self._settled(value, self._of_a_source(value))
+        return self._sizes[value]
+
+    def least(self, value: Value) -> np.ndarray:
+        """In each case, the size of the smallest channel. A constant's zeros do not count."""
+        size = self[value].reshape(3, -1)
+        return (
+            size.min(1, initial=np.inf, where=size[NOMINAL] > 0)
+            if size[NOMINAL].any()
+            else size[:, 0]
+        )
+
+    def overall(self, value: Value, case: int = NOMINAL) -> float:
+        """The root mean square of the channels' sizes."""
+        return float(np.sqrt(np.mean(np.square(self[value][case]))))
+
+    def is_unfilled(self, value: Value) -> bool:
+        """Whether it is a cache whose new values come later, and so give it its size."""
+        return value in self._cached and value not in self._sizes
+
+    def _of_a_source(self, value: Value) -> Size:
+        peak = self.bounds.get(value, intervals.ONE).peak
+        if not dtypes.is_float(value.dtype):
+            return _cases((1, peak, peak) if value.dtype in ("int8", "uint8") else (1, 1, 1), value)
+        if value in self.constants:
+            return _of_a_constant(self.constants[value])[None].repeat(3, 0)
+        if written := [v for v in self._cached.get(value, ()) if v in self._sizes]:
+            return _cases(np.min([self.least(v) for v in written], 0), value)
+        return (
+            _cases((0, peak, peak), value)
+            if value in self._ranged and peak < math.inf
+            else _cases((0, 0, 1), value)
+        )
+
+    def _settled(self, value: Value, size: Size) -> Size:
+        is_aligned = size.ndim == value.rank + 1 and size[0].size <= _MOST_CHANNELS
+        if not (
+            is_aligned
+            and size.size
+            and all(n in (1, m) for n, m in zip(size.shape[1:], value.shape))
+        ):
+            size = _collapsed(size, value)
+        if typical := self.observed.get(value):
+            shape = size[NOMINAL] / (np.median(size[NOMINAL]) or math.inf)
+            size = (typical * (shape if shape.any() else shape + 1))[None].repeat(3, 0)
+        bound = self.bounds.get(value, intervals.ANYTHING)
+        return np.nan_to_num(size).clip(min(bound.floor, bound.peak, 1e100), min(bound.peak, 1e100))
 
 
-def _sum(node: Node, sizes: Sizes, bounds: Bounds) -> float:
-    """A constant may be zero just where the other term is tiny, and a rounding takes nearly all."""
-    producers = (uncast(value).producer for value in node.inputs)
-    if any(producer and producer.op in ROUND_TRIPS.values() for producer in producers):
-        return 0
-    return max(bounds[v].floor if v.is_known else sizes[v] for v in node.inputs)
+def _cases(sizes: ArrayLike, value: Value) -> Size:
+    """The same size for every channel, from one number for each case."""
+    return np.array(sizes, "float64").reshape(3, *[1] * value.rank)
 
 
-def _product(node: Node, sizes: Sizes, bounds: Bounds) -> float:
-    count = products.term_count(node) if node.kind == "product" else 1
-    root = math.sqrt(count) if isinstance(count, int) else 1
-    return sizes[node.inputs[0]] * sizes[node.inputs[-1]] * root
+def _collapsed(size: Size, value: Value) -> Size:
+    """One size for all the channels."""
+    flat = size.reshape(3, -1) if size.size else np.zeros((3, 1))
+    return _cases(np.sqrt(np.mean(np.square(flat), 1)), value)
 
 
-def _quotient(node: Node, sizes: Sizes, bounds: Bounds) -> float:
-    return sizes[node.inputs[0]] / (bounds[node.inputs[1]].peak or math.inf)
+def _of_a_constant(array: np.ndarray) -> np.ndarray:
+    """A vector's own magnitudes, or else a root mean square for each place along the last axis."""
+    if sum(size > 1 for size in array.shape) <= 1 and array.size <= _MOST_CHANNELS:
+        return np.nan_to_num(np.abs(dtypes.convert(array, "float64")), posinf=0)
+    rows = array.reshape(-1, array.shape[-1]) if array.size else np.zeros((1, 1))
+    sizes = np.abs(dtypes.widen(rows[:: len(rows) // 251 + 1])).clip(
+        max=_OUTLIER * typical_size(array)
+    )
+    return np.sqrt(np.mean(np.square(sizes), 0)).reshape(*[1] * (array.ndim - 1), -1)
 
 
-def _power(node: Node, sizes: Sizes, bounds: Bounds) -> float:
-    base, exponent = node.inputs
-    return min(sizes[base], 1) ** bounds[exponent].high if bounds[exponent].low > 0 else 0
+def _aligned(size: Size, result: Value) -> Size:
+    """As broadcasting aligns it."""
+    missing = result.rank + 1 - size.ndim
+    return (
+        size.reshape(3, *[1] * missing, *size.shape[1:])
+        if missing >= 0
+        else _collapsed(size, result)
+    )
 
 
-def _norm(node: Node, sizes: Sizes, bounds: Bounds) -> float:
-    x, gamma, *_ = (sizes[value] for value in node.inputs)
-    normalized = x / (x + math.sqrt(abs(node.attrs["epsilon"]))) if x else 0
-    return normalized * gamma if node.attrs["scale"] else normalized
+def _combined(combine: Callable[[Size, Size], Size], parts: list[Size], result: Value) -> Size:
+    total, *others = (_aligned(part, result) for part in parts)
+    for other in others:
+        pairs = list(zip(total.shape, other.shape))
+        if (
+            any(1 != m != n != 1 for m, n in pairs)
+            or math.prod(map(max, pairs)) > 3 * _MOST_CHANNELS
+        ):
+            other = _collapsed(other, result)
+        total = combine(total, other)
+    return total
 
 
-_RULES: dict[str, Callable[[Node, Sizes, Bounds], float]] = {
+def _along(size: Size, axis: int, result: Value) -> Size:
+    """The size of a vector, placed along one axis."""
+    return size.reshape(3, *[1] * axis, -1, *[1] * (result.rank - axis - 1))
+
+
+def _smallest(sizes: Sizes, node: Node, result: Value) -> Size:
+    """That of the smallest operand. Zeros, as of a pad, are exact in any dtype."""
+    operands = [*node.data, *(v for region in node.regions for v in region.outputs)]
+    operands = operands or node.inputs
+    operands = [v for v in operands if sizes.bounds[v].peak and not sizes.is_unfilled(v)]
+    floats = [v for v in operands if dtypes.is_float(v.dtype)] or operands
+    if not floats:
+        return _cases((1, 1, 1), result)
+    keeps_places = node.kind == "elementwise" or node.has(
+        Trait.POOL | Trait.SAME_SHAPE | Trait.ADDS_UP
+    )
+    keeps_places |= node.op in ("where", "pad", "broadcast_to", "identity", "barrier")
+    keeps_places &= node.attrs.get("keepdims", True)
+    parts = [sizes[v] if keeps_places else _collapsed(sizes[v], result) for v in floats]
+    size = _combined(np.minimum, parts, result)
+    is_linear = (
+        node.signature.gain < math.inf or node.has(Trait.ACTIVATION) or node.kind != "elementwise"
+    )
+    size = size * _PASSED if node.has(Trait.ACTIVATION) else size
+    return size if is_linear else np.minimum(size, 1)
+
+
+def _sum(sizes: Sizes, node: Node, result: Value) -> Size:
+    """That of the larger term. A mask or a table may be zero just where the other term is tiny."""
+
+    def term(value: Value) -> Size:
+        size = sizes[value]
+        is_vector = value in sizes.constants and size[0].size == dims.size(value.shape)
+        if value in sizes.synthetic and not is_vector and result not in sizes.synthetic:
+            size = _cases([sizes.bounds[value].floor] * 3, value)
+        if node.op == "bias_add" and value is node.inputs[1]:
+            size = _along(size, node.attrs["axis"], result)
+        is_dwarfed = result in sizes.varying and value not in sizes.varying
+        return size * _cases((1, 1, not is_dwarfed), result).reshape(3, *[1] * (size.ndim - 1))
+
+    return _combined(np.maximum, list(map(term, node.inputs)), result)
+
+
+def _reshaped(sizes: Sizes, node: Node, result: Value) -> Size:
+    """Follows the channels where the axes that they lie along are split or merged."""
+    size, old, new = sizes[node.inputs[0]], node.inputs[0].shape, result.shape
+    axes = [axis for axis, count in enumerate(size.shape[1:]) if count > 1]
+    for step in (1, -1) if axes else ():  # the sizes on one side may be symbolic
+        before, after = (
+            list(itertools.accumulate(x[::step], _times, initial=1)) for x in (old, new)
+        )
+        places = sorted(axis if step > 0 else len(old) - 1 - axis for axis in axes)
+        starts = [at for at in range(places[0] + 1) if before[at] and before[at] in after]
+        stops = [
+            at for at in range(places[-1] + 1, len(before)) if before[at] and before[at] in after
+        ]
+        if starts and stops and before[stops[0]] // before[starts[-1]] <= _MOST_CHANNELS:
+            low, high = before[starts[-1]], before[stops[0]]
+            spans = (
+                [n if low <= total < high else 1 for n, total in zip(shape[::step], totals)][::step]
+                for shape, totals in ((old, before), (new, after))
+            )
+            return np.broadcast_to(size, (3, *next(spans))).reshape(3, *next(spans))
+    return _collapsed(size, result)
+
+
+def _times(total: int, size: dims.Dim) -> int:
+    return total * size if isinstance(size, int) else 0
+
+
+def _sliced(sizes: Sizes, node: Node, result: Value) -> Size:
+    size = sizes[node.inputs[0]]
+    for axis, start, count, step in zip(
+        *(node.attrs[k] for k in ("axes", "starts", "counts", "steps"))
+    ):
+        if size.shape[axis + 1] > 1 and dims.is_static((start, count)):
+            size = size.take(start + step * np.arange(count), axis + 1)
+    return size
+
+
+def _looked_up(sizes: Sizes, node: Node, result: Value) -> Size:
+    """A run may choose nothing but the smallest row of a table."""
+    table = node.inputs[0]
+    if table not in sizes.constants or node.attrs["axis"] == table.rank - 1:
+        size = sizes.least(table)
+        return _cases(size, result)
+    size, array = sizes[table], sizes.constants[table]
+    return _aligned(np.minimum(size.reshape(3, -1), smallest_line(array)), result)
+
+
+def _product(sizes: Sizes, node: Node, result: Value) -> Size:
+    x, weight = node.inputs
+    if weight not in sizes.constants or weight.rank < 2 or 0 in weight.shape:
+        if x in sizes.relations.unit_rows:  # a weighted mean
+            return _collapsed(sizes[weight], result) / 4
+        left, right = (_collapsed(sizes[value], result) for value in node.inputs)
+        return left * right * math.sqrt(terms_of(node))
+    axis, depth = products.inner_axis(node, 0), products.inner_axis(node, 1)
+    *_, (column, place) = products.result_axes(node, 1).items()
+    array = np.moveaxis(sizes.constants[weight], (depth, column), (0, 1))
+    squares = np.moveaxis(np.square(sizes[x]), axis + 1, 1)
+    if sizes.bounds[x].peak > _DRIFTED and x not in sizes.observed:
+        squares[:NOMINAL] = squares[:NOMINAL].clip(max=1)  # or a guess would grow with each layer
+    squares = squares.reshape(*squares.shape[:2], -1).mean(2)
+    depthwise = squares if len(array) == 1 and squares.shape[1] == array.shape[1] else None
+    squares = squares if squares.shape[1] == len(array) else squares.mean(1, keepdims=True)
+    squares = np.vstack([np.broadcast_to(squares, (3, len(array))), np.ones(len(array))])
+    total, start = np.zeros((4, 1)), 0
+    for piece in pieces(array):
+        terms = np.square(piece, dtype="float64").reshape(*piece.shape[:2], -1).sum(2)
+        total = total + squares[:, start : (start := start + len(piece))] @ np.nan_to_num(terms)
+    if depthwise is not None:
+        total[:3] = depthwise * total[3]
+    stacked = math.prod(array.shape[2:]) if node.op == "matmul" else 1
+    lengths = np.sqrt(total / stacked)
+    sizes.column_lengths[node] = lengths[3]
+    return _along(lengths[:3], place, result)
+
+
+def terms_of(product: Node) -> int:
+    count = products.term_count(product)
+    return max(count, 1) if isinstance(count, int) else _USUAL_LENGTH
+
+
+def _quotient(sizes: Sizes, node: Node, result: Value) -> Size:
+    x, divisor = node.inputs
+    size = sizes[divisor] if divisor in sizes.constants else _collapsed(sizes[divisor], divisor)
+    largest = np.broadcast_to(size[NOMINAL], size.shape).copy()
+    largest[:NOMINAL] = np.inf if divisor in sizes.varying else largest[:NOMINAL]
+    return _combined(np.divide, [sizes[x], largest], result)
+
+
+def _power(sizes: Sizes, node: Node, result: Value) -> Size:
+    exponent = sizes.bounds[node.inputs[1]] if node.op == "power" else None
+    if exponent and not 0 < exponent.low == exponent.high:
+        return _cases((0, 0, 1), result)
+    degree = exponent.low if exponent else node.signature.degree
+    return (
+        _aligned(sizes[node.inputs[0]], result) ** degree
+        if degree > 0
+        else _cases((0, 0, 1), result)
+    )
+
+
+def _norm(sizes: Sizes, node: Node, result: Value) -> Size:
+    """What is normalized counts as of size 1."""
+    size = _cases([node.attrs.get("factor", 1)] * 3, result)
+    flags = node.attrs["scale"], node.attrs["center"]
+    for vector, is_on, combine in zip(node.inputs[1:], flags, (np.multiply, np.maximum)):
+        if is_on:
+            size = combine(size, _per_channel(sizes[vector], node))
+    return size
+
+
+def _per_channel(size: Size, node: Node) -> Size:
+    along = node.attrs["along"]
+    return _along(size, along[0], node.output) if len(along) == 1 else _collapsed(size, node.output)
+
+
+def batch_norm_gain(sizes: Sizes, node: Node) -> Size:
+    gamma, _, _, variance = (_per_channel(sizes[value], node) for value in node.inputs[1:])
+    return (gamma if node.attrs["scale"] else 1) / np.sqrt(variance + node.attrs["epsilon"])
+
+
+def _batch_norm(sizes: Sizes, node: Node, result: Value) -> Size:
+    if result is not node.output or not all(v in sizes.constants for v in node.inputs[1:]):
+        return _cases((0, 0, 1), result)
+    size = _combined(np.multiply, [sizes[node.inputs[0]], batch_norm_gain(sizes, node)], result)
+    beta = _per_channel(sizes[node.inputs[2]], node) * node.attrs["center"]
+    return np.maximum(size, beta * _cases((1, 1, result not in sizes.varying), result))
+
+
+_RULES: dict[str, Callable[[Sizes, Node, Value], Size]] = {
     **dict.fromkeys(ops_with(Trait.SUM), _sum),
-    **dict.fromkeys(["multiply", "square", *ops_of("product")], _product),
-    **dict.fromkeys([*ops_with(Trait.PROBABILITY), "call"], lambda *_: 0),
+    **dict.fromkeys(ops_with(Trait.RESHAPE), _reshaped),
+    **dict.fromkeys(ops_of("product"), _product),
     **dict.fromkeys(ops_with(Trait.NORM), _norm),
-    "interpolate": lambda node, sizes, bounds: sizes[node.inputs[0]],
+    **dict.fromkeys(["power", "square", "sqrt", "rsqrt", "variance"], _power),
+    # Callers may take the logarithm of a probability, however small it is.
+    **dict.fromkeys(ops_with(Trait.PROBABILITY), lambda sizes, node, y: _cases((0, 0, 0.5), y)),
+    **dict.fromkeys(["prod", "cumprod"], lambda sizes, node, y: _cases((0, 0, 1), y)),
+    "multiply": lambda sizes, node, y: _combined(np.multiply, [sizes[v] for v in node.inputs], y),
+    "transpose": lambda sizes, node, y: sizes[node.inputs[0]].transpose(
+        0, *(1 + np.array(node.attrs["axes"], int))
+    ),
+    "prelu": lambda sizes, node, y: sizes[node.inputs[0]],
     "divide": _quotient,
-    "power": _power,
+    "slice": _sliced,
+    "take": _looked_up,
+    "batch_norm": _batch_norm,
 }

@@ -1,186 +1,186 @@
-"""Proves of a tensor that float16's underflow cannot harm it.
+"""Finds each tensor's tolerance: the largest error that underflow may put into its elements.
 
-Underflow moves an element by at most 3e-8. Going back from the outputs, each tensor gets a
-tolerance: the largest error that it can take. An op divides its result's tolerance by its gain,
-which is how much it can magnify an error in that operand. An op without a gain, such as a root,
-a logarithm or a comparison, leaves its operands no tolerance at all.
+An error is negligible if it is so beside the typical size of its own channel, or else if the next
+op makes it negligible beside its result. So the argument is local, and ends at the next product or
+norm. A tensor without a size, such as an input or a probability, has only what its users allow.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from .. import dtypes
-from ..formats import FLOAT16, Narrowing
-from ..graph import products
+from ..formats import Format
+from ..graph.casts import copied_operand
 from ..graph.program import Node, Program, Value, reachable
 from ..graph.signatures import Trait, ops_with
-from ..reference.constants import Constants
 from . import intervals
-from .hazards import pole_of
-from .intervals import Interval
-from .magnitudes import survives_underflow
-from .relations import weighted
-from .simulation import NEGLIGIBLE_UNDERFLOW
-from .typical_sizes import typical_sizes
+from .magnitudes import measure, smallest_element, smallest_line, typical_size
+from .typical_sizes import ASSURED, NOMINAL, STATED, Sizes, batch_norm_gain, terms_of
 
-_NEGLIGIBLE = 2.0**-12  # a share of a number that is an eighth of what bfloat16 rounds away
-_MODEST_GAIN = 16  # a report blames a later op than one that magnifies no more
+Errors = np.ndarray  # one for each case of `typical_sizes.py`
+_NONE, _ANY = np.zeros(3), np.full(3, np.inf)
 
 
 class Tolerance(NamedTuple):
-    error: float
-    reason: str = ""  # why it is no larger
+    """assured: on any input. nominal: where the inputs are large, in the unit of nominal sizes."""
 
-    @property
-    def allows_underflow(self) -> bool:
-        return self.error >= FLOAT16.loss
+    assured: float
+    nominal: float
 
 
-def tolerances(
-    program: Program, bounds: Mapping[Value, Interval], ranged: Mapping[Value, Interval]
-) -> dict[Value, Tolerance]:
-    """For each value, the largest error that leaves the outputs as right as bfloat16 does."""
-    found = dict.fromkeys(program.values(), Tolerance(math.inf))
-    constants = Constants(program, with_weights=True)
-
-    def limit(value: Value, error: float, reason: str) -> None:
-        error = max(error, _NEGLIGIBLE * bounds[value].floor)
-        is_float = dtypes.is_float(value.dtype)
-        found[value] = min(found[value], Tolerance(error, reason) if is_float else Tolerance(0))
-
-    sizes, entries = typical_sizes(program, bounds, ranged), program.uncalled()
-    for name, graph in program.functions.items():
-        for value in graph.outputs:
-            size = min(sizes[value], 1) if name in entries else 0
-            limit(value, NEGLIGIBLE_UNDERFLOW * size, f"the output {value.name!r} may be tiny")
-
-    for node in reversed(list(program.walk())):
-        if node.has(Trait.CACHE):
-            continue  # what goes in has the dtype of what comes out, which is judged by its users
-        for region in node.regions:
-            for value, result in zip(region.outputs, node.outputs):
-                limit(value, *found[result])
-        after = min((found[value] for value in node.outputs), default=Tolerance(0))
-        after = after if node.pure else Tolerance(0)
-        operands = [bounds[value] for value in node.inputs]
-        for position, value in enumerate(node.inputs):
-            # A product's gain takes a pass over its weights, and cannot raise a tolerance of 0.
-            is_moot = not after.error and node.kind == "product"
-            gain = 1 if is_moot else gain_of(node, position, operands, constants)
-            error = math.inf if not gain else after.error / gain if gain < math.inf else 0
-            is_to_blame = gain > _MODEST_GAIN or after.allows_underflow or not after.reason
-            reason = f"{node} could magnify its underflow" if is_to_blame else after.reason
-            limit(value, max(error, _absorbed(node, position, operands)), reason)
-    return found
+def tolerances(program: Program, sizes: Sizes, target: Format) -> dict[Value, Tolerance]:
+    with np.errstate(all="ignore"):
+        return _Tolerances(program, sizes, target).found
 
 
-def _absorbed(node: Node, position: int, operands: list[Interval]) -> float:
-    """An error in the operand that the source's own rounding hides, whatever follows."""
-    if node.has(Trait.EXPONENTIAL):
-        return _NEGLIGIBLE / max(abs(node.attrs.get("beta", 1)), 1)
-    # Beside an operand that is far from zero, a tiny one is lost.
-    is_dwarfed = node.has(Trait.SUM | Trait.COMPARISON)
-    return _NEGLIGIBLE * operands[1 - position].floor if is_dwarfed else 0
+class _Tolerances:
+    def __init__(self, program: Program, sizes: Sizes, target: Format) -> None:
+        self.sizes, self.target, self.share = sizes, target, target.negligible
+        self.allowed: dict[Value, Errors] = {}  # by the users
+        self._weights: set[Value] = set()  # of products
+        # A typical size leaves out the masks and sentinels among a tensor's numbers.
+        known = (v for v in sizes.bounds if v.is_known and dtypes.is_float(v.dtype))
+        large = (value for value in known if sizes.bounds[value].peak > 2**target.bits)
+        joins = (n for n in program.walk() if n.kind == "move" or n.has(Trait.SUM | Trait.EXACT))
+        steps = ((old, new) for node in joins for old in node.inputs for new in node.outputs)
+        self._with_sentinels = reachable(large, steps)
+        entries = program.uncalled()
+        for name, graph in program.functions.items():
+            for value in graph.outputs:  # stated ranges say how large an output is meant to be
+                is_sized = name in entries and value not in sizes.constants
+                size = min(sizes.least(value)[STATED], 1) if is_sized else 0
+                self._limit(value, self.share * np.array([size, size, 0]))
+        for node in reversed(list(program.walk())):
+            for region in node.regions:
+                for value, result in zip(region.outputs, node.outputs):
+                    self._limit(value, self.allowed.get(result, _ANY))
+            for position, value in enumerate(node.inputs):
+                if dtypes.is_float(value.dtype):
+                    self._limit(
+                        value, np.nan_to_num(self._allowed_by(node, position), posinf=np.inf)
+                    )
+        floats = [value for value in program.values() if dtypes.is_float(value.dtype)]
+        self.found = {value: self._tolerance(value) for value in floats}
+        self._allow_for_exact_copies(program)
+
+    def _limit(self, value: Value, errors: Errors) -> None:
+        self.allowed[value] = np.minimum(self.allowed.get(value, _ANY), errors)
+
+    def of(self, value: Value) -> Errors:
+        allowed = self.allowed.get(value, _ANY)
+        if value in self.sizes.constants:
+            return allowed
+        return np.maximum(allowed, self.share * self.sizes.least(value))
+
+    def _tolerance(self, value: Value) -> Tolerance:
+        errors = self.of(value)
+        if value not in self.sizes.constants:
+            return Tolerance(float(errors[ASSURED]), float(errors[NOMINAL]))
+        error, peak = float(errors.min()), self.sizes.bounds[value].peak
+        if peak > self.target.largest or error < 2**8 * self.target.loss:
+            array = self.sizes.constants[value]
+            # Real numbers may lie among masks and sentinels, so there each element counts.
+            is_huge = (
+                peak > self.target.largest and measure(array).finite.peak > self.target.largest
+            )
+            own = (
+                smallest_element(array)
+                if is_huge
+                else min(smallest_line(array), typical_size(array) or math.inf)
+            )
+            error = max(error * (not is_huge or value in self._weights), self.share * own)
+        return Tolerance(error, error)
+
+    def _allow_for_exact_copies(self, program: Program) -> None:
+        """A number that was in the target's format already loses nothing."""
+        exact = {v for v in self.found if v.dtype == self.target.name and not v.producer}
+        for node in program.walk():
+            nonzero = (v for v in node.data or node.inputs if self.sizes.bounds[v].peak)
+            if (node.has(Trait.EXACT) or node.op == "cast") and exact.issuperset(nonzero):
+                exact.update(node.outputs)
+        for value in exact & self.found.keys():
+            self.found[value] = self.found[value]._replace(
+                assured=max(self.found[value].assured, self.target.loss)
+            )
+
+    def _allowed_by(self, node: Node, position: int) -> Errors:
+        """The error in one operand that leaves the node's result as good as it has to be."""
+        if node.has(Trait.CACHE | Trait.TEST) or node.op == "shape_of":
+            return _ANY
+        if not (node.outputs and node.pure and dtypes.is_float(node.output.dtype)):
+            return _NONE
+        if node.kind == "move" or copied_operand(node) is not None:
+            return np.min([self.allowed.get(value, _ANY) for value in node.outputs], 0)
+        if node.has(Trait.EXPONENTIAL):
+            return np.full(3, self.share / max(abs(node.attrs.get("beta", 1)), 1))
+        if node.kind == "product":
+            return self._by_a_product(node, position)
+        if node.has(Trait.NORM) and not position:
+            squares = np.square(self.sizes[node.inputs[0]])
+            squares = squares.mean(tuple(axis + 1 for axis in node.attrs["axes"])).reshape(3, -1)
+            return self.share * np.sqrt(
+                squares.min(1) + abs(node.attrs["epsilon"]) * np.array([1, 1, 0])
+            )
+        gain = _GAINS.get(node.op)
+        return self.of(node.output) / (gain(self, node, position) if gain else node.signature.gain)
+
+    def _by_a_product(self, node: Node, position: int) -> Errors:
+        x, weight = node.inputs
+        after, root = self.of(node.output), math.sqrt(terms_of(node))
+        if (lengths := self.sizes.column_lengths.get(node)) is None:
+            return after / (root * self.factor(node.inputs[1 - position]))
+        columns = np.maximum(self.share * self.sizes[node.output].reshape(3, -1), after[:, None])
+        if not position:
+            columns = columns if columns.shape[1] == len(lengths) else columns.min(1, keepdims=True)
+            return (columns / lengths).min(1, initial=np.inf, where=lengths > 0)
+        self._weights.add(weight)
+        if x in self.sizes.raw:  # any row of the weight may meet the largest input
+            return _NONE
+        live = (
+            columns[NOMINAL][lengths > 0] if columns.shape[1] == len(lengths) else columns[NOMINAL]
+        )
+        return np.full(3, live.min(initial=np.inf) / (root * self.sizes.overall(x)))
+
+    def factor(self, value: Value) -> Errors:
+        """By how much a tensor magnifies an error in what it multiplies."""
+        if value in self.sizes.constants or value in self._with_sentinels:
+            return np.full(3, self.sizes.bounds[value].peak)
+        size = self.sizes[value][NOMINAL].max()
+        return np.array([np.inf, np.inf, size] if value in self.sizes.varying else [size] * 3)
 
 
-def gain_of(node: Node, position: int, operands: list[Interval], constants: Constants) -> float:
-    """The most by which an error in one operand can grow in the result."""
-    if node.op in _GAINS:
-        return _GAINS[node.op](node, position, *operands)
-    if node.kind != "product":
-        return node.signature.gain
-    if (other := node.inputs[1 - position]) in constants:
-        axes = products.summed_axes(node, 1 - position)
-        return weighted(constants[other], axes, intervals.around_zero(1)).peak
-    return intervals.total(operands[1 - position], products.term_count(node)).peak
-
-
-def has_gain(node: Node) -> bool:
-    return node.signature.gain < math.inf or node.op in _GAINS or node.kind == "product"
-
-
-def _ratio(a: float, b: float) -> float:
-    return a / b if b else math.inf
-
-
-def _power_gain(node: Node, position: int, base: Interval, exponent: Interval) -> float:
-    if position or exponent.low < 1:
-        return math.inf
-    return (
-        exponent.high
-        * intervals.bounds(node, [intervals.hull(base, intervals.ONE), exponent])[0].peak
-    )
-
-
-def _resize_gain(node: Node, position: int, x: Interval, *others: Interval) -> float:
-    return math.inf if position else intervals.bounds(node, [intervals.ONE, *others])[0].peak
-
-
-def _norm_gain(node: Node, position: int, x: Interval, gamma: Interval, *rest: Interval) -> float:
-    """Where all that it sees is tiny, a norm divides by the root of its epsilon."""
+def _of_a_quotient(found: _Tolerances, node: Node, position: int) -> Errors | float:
+    divisor = node.inputs[1]
     if position:
         return math.inf
-    variance = rest[2].low if node.op == "batch_norm" and node.attrs["momentum"] is None else 0
-    scale = gamma.peak if node.attrs["scale"] else 1
-    return _ratio(2 * scale, math.sqrt(max(variance + node.attrs["epsilon"], 0)))
+    return 1 / (
+        found.sizes.least(divisor)
+        if divisor in found.sizes.constants
+        else np.float64(found.sizes.bounds[divisor].floor)
+    )
 
 
-# The gains that are no constant of the op's row. Each takes the node,
-# the operand's position, and the bounds of all operands.
-_GAINS: dict[str, Callable[..., float]] = {
+def _of_a_batch_norm(found: _Tolerances, node: Node, position: int) -> float:
+    is_fixed = all(value in found.sizes.constants for value in node.inputs[1:])
+    return batch_norm_gain(found.sizes, node).max() if is_fixed and not position else math.inf
+
+
+# The gains that are no constant of the op's row: by how much an error in an operand may grow.
+_GAINS: Mapping[str, Callable[[_Tolerances, Node, int], Errors | float]] = {
     **dict.fromkeys(
         ["sum", "cumsum"],
-        lambda node, *_: intervals.total(intervals.ONE, intervals.count_of(node)).peak,
+        lambda _, node, at: intervals.total(intervals.ONE, intervals.count_of(node)).peak,
     ),
-    **dict.fromkeys([*ops_with(Trait.NORM), "batch_norm"], _norm_gain),
-    "multiply": lambda node, position, *factors: factors[1 - position].peak,
-    "divide": lambda node, position, a, b: math.inf if position else _ratio(1, b.floor),
-    "square": lambda node, position, x: 2 * x.peak,
-    "power": _power_gain,
-    "leaky_relu": lambda node, *_: max(abs(node.attrs["alpha"]), 1),
-    "prelu": lambda node, position, x, slope: x.peak if position else max(slope.peak, 1),
-    **dict.fromkeys(["resize", "interpolate"], _resize_gain),
+    **dict.fromkeys(ops_with(Trait.NORM), lambda *_: 1),  # of the weight and the bias
+    **dict.fromkeys(["resize", "interpolate"], lambda _, node, at: math.inf if at else 2),
+    **dict.fromkeys(
+        ["multiply", "square"], lambda found, node, at: found.factor(node.inputs[at - 1])
+    ),
+    "prelu": lambda found, node, at: np.maximum(found.factor(node.inputs[at - 1]), 1),
+    "leaky_relu": lambda _, node, at: max(abs(node.attrs["alpha"]), 1),
+    "divide": _of_a_quotient,
+    "batch_norm": _of_a_batch_norm,
 }
-
-
-def lossless(
-    program: Program, bounds: Mapping[Value, Interval], narrowing: Narrowing
-) -> set[Value]:
-    """The floats that have no element so small that float16 would lose some of it."""
-    found = {
-        value
-        for value in program.values()
-        if (value.dtype == "float16" and not ("float16" in narrowing.sources and value.producer))
-        or bounds[value].floor >= FLOAT16.smallest_normal
-        or not bounds[value].peak
-        or not dtypes.is_float(value.dtype)
-        or (value.is_known and value.dtype in narrowing.sources and _keeps_its_bits(value))
-    }
-    for node in program.walk():
-        copies = (node.has(Trait.EXACT) or node.op == "cast") and found.issuperset(node.inputs)
-        if copies or node.has(Trait.WHOLE):
-            found.update(node.outputs)
-    return found
-
-
-def _keeps_its_bits(value: Value) -> bool:
-    is_short = value.dtype == "bfloat16"
-    return survives_underflow(
-        value.array(), FLOAT16.smallest_precise if is_short else FLOAT16.smallest_normal
-    )
-
-
-def before_poles(program: Program, bounds: Mapping[Value, Interval]) -> set[Value]:
-    """The values of which each element counts, however small: a root or a pole takes it alone."""
-    nodes = list(program.walk())
-    operands = (node.inputs[0] if node.op == "sqrt" else pole_of(node, bounds) for node in nodes)
-    steps = (
-        (result, value)
-        for node in nodes
-        if node.kind in ("elementwise", "move") and not node.has(Trait.EXPONENTIAL)
-        for result in node.outputs
-        if dtypes.is_float(result.dtype) and not bounds[result].floor
-        for value in node.inputs
-    )
-    return set(reachable((value for value in operands if value is not None), steps))

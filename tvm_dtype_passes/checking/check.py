@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import dtypes
 from ..analysis.simulation import Storage
+from ..analysis.solver.problem import Mode
 from ..backends.opaque import OpaqueRunner, is_opaque
 from ..errors import Error
 from ..formats import FORMATS
@@ -82,7 +83,7 @@ class Trial:
         positions = (node.outputs[-1] for node in self.program.walk() if node.has(Trait.POSITION))
         whole = (step for step in self.program.flows() if not dtypes.is_float(step[1].dtype))
         after_positions = reachable(positions, whole)
-        keeps_columns = not self.outcome.options.rests_on_samples
+        keeps_columns = self.outcome.options.mode is Mode.PROVED
         return [
             Expectation(
                 want, rtol, atol, value in after_float16, value in after_positions, keeps_columns
@@ -93,13 +94,13 @@ class Trial:
     @functools.cached_property
     def stated(self) -> Arrays:
         """The outputs with every rounding that the module states, as another target gives them."""
-        final = self.outcome.final
+        final = self.outcome.stated()
         arrays = [dtypes.convert(x, value.dtype) for x, value in zip(self.fed, final.main.fed)]
         return Interpreter(final, OpaqueRunner(final), rounded=True).run(arrays)
 
     def judge(self, got: Arrays) -> Check:
-        has_scales = any(node.role is Role.SCALE for node in self.outcome.final.walk())
-        results = [got, self.stated] if has_scales else [got]  # our kernels skip their rounding
+        is_lean = self.outcome.narrowed.for_our_kernels  # our kernels skip some of the rounding
+        results = [got, self.stated] if is_lean else [got]
         asked, source = self._ask_runtimes(results)
         self._measure(results, source)
         found = [
@@ -194,7 +195,7 @@ class Trial:
 
         if loss := first_loss(self.reference, self.inputs, self.storage, is_right):
             return by_dtype(*loss, self.storage, self.program)
-        final = Interpreter(self.outcome.final, OpaqueRunner(self.outcome.final))
+        final = Interpreter(self.outcome.stated(), OpaqueRunner(self.outcome.stated()))
         if is_right(final.run(self.fed)) and (
             loss := first_loss(final, self.fed, Storage(), is_right)
         ):

@@ -38,7 +38,7 @@ def first_loss(
     Nearly every large tensor has a few elements that underflow, so this bisects for the harm.
     """
     values = (value for value in interpreter.program.values() if value.dtype in dtypes.FLOATS)
-    stored = {value: storage.dtype_of(value) for value in values}
+    stored = {v: storage.dtype_of(v) for v in values if v.name not in storage.runtime_scaled}
     losses: dict[Value, str] = {}
 
     def harms(limited: Sequence[Value]) -> bool:
@@ -72,7 +72,7 @@ def _remedy(value: Value, cause: str, storage: Storage, source: Program) -> str:
     if cause == "rounding" and storage.dtypes:
         return "Pass samples= with max_error=, or keep_float32= for the tensors that lead to it"
     if is_decided and dtype in dtypes.HALVES:
-        otherwise = "" if storage.scales else f", or pass keep_float32=[{value.name!r}]"
+        otherwise = "" if storage.is_strict else f", or pass keep_float32=[{value.name!r}]"
         return f"Add these feeds to samples={otherwise}"
     if dtype == "bfloat16":
         return 'Pass bf16="float16" or bf16="float32", which round less'

@@ -5,7 +5,7 @@ the others, and the outputs. If that sum is not finite, NumPy finds out why.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..errors import Error
 from ..graph.builder import Builder, constant, op
 from ..graph.casts import cast
 from ..graph.plan import Plan
-from ..graph.program import Node, Program, Value, name_values, reachable
+from ..graph.program import Graph, Node, Program, Value, name_values, reachable
 from ..graph.signatures import Trait
 from ..lowering.mending import mend
 from ..passes.pipeline import Outcome
@@ -51,32 +51,59 @@ def _total(value: Value) -> Value:
 
 
 def with_probe(final: Program) -> Program:
-    """With one more output, a scalar that is finite unless something may have overflowed."""
+    """Adds an output to each function and branch, which is finite unless something overflowed."""
     program = Plan().rebuild(final)
-    main = program.main
-    steps = [
-        (old, new)
-        for node in main.nodes
-        if _hands_on(node)
-        for old in node.inputs
-        for new in node.outputs
-    ]
-    values = [value for value in main.values() if dtypes.is_float(value.dtype)]
-    masked = reachable(
-        (v for v in values if v.is_known and not dtypes.all_finite(v.array())), steps
+    nodes = list(program.walk())
+    floats = [value for value in program.values() if dtypes.is_float(value.dtype)]
+    suspects = reachable(
+        (v for v in floats if v.dtype == "float16" and not v.is_known), _steps(nodes, _hands_on)
     )
-    suspects = reachable((v for v in values if v.dtype == "float16" and not v.is_known), steps)
-    hiding = (n for n in main.nodes if not _hands_on(n) or any(v in masked for v in n.outputs))
-    probed = [v for v in (*main.outputs, *(v for n in hiding for v in n.inputs)) if v in suspects]
-    with Builder() as builder:
-        builder.nodes += main.nodes
-        sums = [_total(v) for v in dict.fromkeys(probed) if v not in masked and 0 not in v.shape]
-        probe = functools.reduce(op.add, sums, constant(0, "float32"))
-    outputs = [*main.outputs, probe]
-    program = program.with_main(
-        nodes=builder.nodes, outputs=outputs, output_layout=(None,) * len(outputs)
+    masks = (
+        v
+        for v in floats
+        if v.is_known
+        and not dtypes.all_finite(v.array())
+        and np.isneginf(dtypes.widen(v.array())).any()
     )
+    masked = reachable(masks, _steps(nodes, _carries_a_mask))
+
+    def add_probe(graph: Graph) -> None:
+        totals, probed = [], dict.fromkeys(graph.outputs, True)  # whether a -inf may be a mask
+        for node in graph.nodes:
+            for region in node.regions:
+                add_probe(region)
+            if node.op in ("if", "call"):
+                totals.append(Value("float32", (), producer=node))
+                node.outputs.append(totals[-1])
+            if not _hands_on(node) or any(value in masked for value in node.outputs):
+                drops_it = (
+                    node.has(Trait.EXPONENTIAL | Trait.SOFTMAX)
+                    or _carries_a_mask(node)
+                    or "max" in node.op
+                )
+                probed |= {value: drops_it and probed.get(value, True) for value in node.inputs}
+        with Builder() as builder:
+            builder.nodes += graph.nodes
+            for value in (value for value in probed if value in suspects and 0 not in value.shape):
+                is_masked = value in masked and probed[value]
+                totals.append(_total(op.where(value < 0, 0, value) if is_masked else value))
+            graph.outputs.append(functools.reduce(op.add, totals, constant(0, "float32")))
+        graph.nodes, graph.output_layout = builder.nodes, (None,) * len(graph.outputs)
+
+    for graph in program.functions.values():
+        graph.carried = None
+        add_probe(graph)
     return mend(name_values(replace(program, output_names=[*final.output_names, "probe"])))
+
+
+def _carries_a_mask(node: Node) -> bool:
+    return _hands_on(node) and (node.kind == "move" or node.op in ("cast", "add"))
+
+
+def _steps(nodes: list[Node], follows: Callable[[Node], bool]) -> list[tuple[Value, Value]]:
+    return [
+        (old, new) for node in filter(follows, nodes) for old in node.inputs for new in node.outputs
+    ]
 
 
 def require_no_overflow(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import compiler
+from ..analysis.seeded_feeds import seeded_feeds
 from ..backends import cpu
 from ..converting import convert as converting
 from ..errors import Error
@@ -24,7 +25,6 @@ from . import feed_files
 from .demo import show_demo
 from .flag_names import result_with_flags
 from .messages import progress, say
-from .seeded_feeds import seeded_feeds
 
 _PLAIN_OPTIONS = ("precision", "max_error", "bf16", "unproven", "keep_io", "target")
 

@@ -1,72 +1,63 @@
 """Converts an ONNX model's inputs and outputs inside its graph, as the boundary passes do."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
-import onnx_ir as ir
-
-from .. import dtypes
-from ..errors import Error
-from ..frontends.onnx.editing.editor import Editor, code_of, values_of
-from ..frontends.onnx.editing.spelling import spell
+from ..errors import require
 from ..graph.casts import before_our_casts
-from ..graph.plan import Place
+from ..graph.plan import Place, Plan
 from ..graph.program import Program, Value
 from ..passes.boundary.cast_inputs import asked_of_inputs, restore_input
 from ..passes.boundary.cast_outputs import asked_of_outputs, convert_output
-from ..passes.boundary.specs import Entry, dtype_of
+from ..passes.boundary.specs import Entry, dtype_of, require_boundary
 from ..passes.options import Options
+from .subject import FileSubject
 
 
-def asked_dtypes(program: Program, options: Options) -> dict[str, tuple[str, str]]:
-    """By name, each input and output that a spec names, with its dtype and the one asked for."""
-    inputs, outputs = (
-        asked_of_inputs(program, options.input_spec),
-        asked_of_outputs(program, options.output_spec),
-    )
-    return {value.name: (value.dtype, dtype_of(to)) for value, to in inputs.items()} | {
-        program.output_names[at]: (program.main.outputs[at].dtype, dtype_of(to))
-        for (_, at), to in outputs.items()
+def with_boundary(subject: FileSubject, options: Options) -> Program:
+    """The scales of a quantized boundary are found in the import, which has them as our ops."""
+    program, meaning, plan = subject.program, subject.meaning, Plan()
+    inputs = {value.name: value for value in meaning.main.inputs}
+    for value, entry in asked_of_inputs(program, options.input_spec).items():
+        if dtype_of(entry) != value.dtype:
+            require_boundary(program, [value])
+            require(
+                value not in program.main.outputs,
+                f"{value.name!r} is an input and an output, so its dtype cannot change",
+            )
+            plan.inputs[value] = (
+                dtype_of(entry),
+                functools.partial(restore_input, meaning, inputs[value.name], entry),
+            )
+    for (_, at), entry in asked_of_outputs(program, options.output_spec).items():
+        if dtype_of(entry) != (value := program.main.outputs[at]).dtype:
+            require_boundary(program, [value])
+            require(
+                value not in program.main.inputs,
+                f"{value.name!r} is an input and an output, so its dtype cannot change",
+            )
+            place = "main", meaning.output_names.index(program.output_names[at])
+            plan.outputs["main", at] = functools.partial(_output, subject, place, entry, value)
+    return plan.apply(program)
+
+
+def _output(
+    subject: FileSubject, place: Place, entry: Entry, output: Value, get: Callable[..., Value]
+) -> Value:
+    meaning = subject.meaning
+    tensors = {
+        own: value
+        for value in subject.program.values()
+        for own in subject.values_of(value)
+        if own.constant is None
     }
+    tensors[before_our_casts(meaning.main.outputs[place[1]])] = output
 
+    def in_the_file(own: Value, dtype: str | None = None) -> Value:
+        require(
+            own in tensors or own.constant is not None,
+            f"it needs {own.name!r}, which is no tensor of the file",
+        )
+        return get(tensors.get(own, own), dtype)
 
-def needs_arithmetic(program: Program, options: Options) -> bool:
-    changes = (pair for pair in asked_dtypes(program, options).values() if len(set(pair)) > 1)
-    return any(
-        not all(map(dtypes.is_float, pair)) or "float64" in pair or "bfloat16" in pair
-        for pair in changes
-    )
-
-
-def cast_boundary(model: Any, program: Program, options: Options) -> None:
-    graph, editor = model.graph, Editor(model)
-    tensors = {value.name: value for value in values_of(graph)}
-    outputs = dict(zip(program.output_names, (tensors[name] for name in program.output_names)))
-    for old, entry in asked_of_inputs(program, options.input_spec).items():
-        if dtype_of(entry) != old.dtype:
-            if (tensor := tensors[old.name]).is_graph_output():
-                raise Error(f"{old.name!r} is an input and an output, so its dtype cannot change")
-            given, uses = Value(dtype_of(entry), old.shape, old.name), list(tensor.uses())
-            with editor.placing(old.name, functools.partial(graph.insert_before, graph[0])):
-                make = functools.partial(restore_input, program, old, entry, given)
-                restored = spell(editor, make, {given: tensor})
-            tensor.type = ir.TensorType(code_of(given.dtype))
-            for node, position in uses:
-                node.replace_input_with(position, restored)
-    for place, entry in asked_of_outputs(program, options.output_spec).items():
-        old, name = program.main.outputs[place[1]], program.output_names[place[1]]
-        if dtype_of(entry) != old.dtype:
-            if (tensor := outputs[name]).is_graph_input():
-                raise Error(f"{name!r} is an input and an output, so its dtype cannot change")
-            given = Value(old.dtype, old.shape, name)
-            make = functools.partial(_output, program, place, entry, given)
-            with editor.placing(name, graph.extend):
-                new = spell(editor, make, {given: tensor})
-            new.type, new.shape = ir.TensorType(code_of(dtype_of(entry))), tensor.shape
-            graph.outputs[list(graph.outputs).index(tensor)] = new
-            editor.hand_over(tensor, new)
-
-
-def _output(program: Program, place: Place, entry: Entry, given: Value) -> Value:
-    old = before_our_casts(program.main.outputs[place[1]])
-    return convert_output(program, place, entry, lambda value: given if value is old else value)
+    return convert_output(meaning, place, entry, in_the_file)

@@ -6,26 +6,27 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
+import onnx_ir as ir
 
 from .. import dtypes
-from ..analysis.verdicts import Decision
-from ..errors import Error, require, warn
+from ..analysis.solver.problem import Decision, Mode
+from ..errors import Error, listing, require, warn
+from ..feeds import arrange
 from ..files import require_folder
-from ..formats import Narrowing
-from ..frontends.onnx.editing.document import Document, data_file
-from ..frontends.onnx.editing.editor import drop_unused, graphs_of, key_of
-from ..frontends.onnx.editing.narrowing import Narrower, Verdicts
-from ..frontends.onnx.editing.products import OP_TYPES
-from ..frontends.onnx.editing.widening import widen_around
+from ..formats import LEGALIZING
 from ..frontends.onnx.files import external_files
+from ..graph.program import Program, Value
 from ..interrupts import interrupts_kept
-from ..passes import advice
-from ..passes.narrowing import Narrowed, Product, summary
+from ..passes.narrowing import Narrowed, narrow
 from ..passes.options import Options
-from ..passes.planner import RESCALED, Choice, Planner
 from ..reporting.report import Report, report_on
-from .float16_only import in_float16_only
-from .source import Source, prepared, spell_roundings
+from .boundary import with_boundary
+from .document import Document, data_file
+from .subject import FileSubject
+from .writer import OpsetTooLow
+
+_LEAST_OPSET = 8  # in which all ops broadcast
+_BFLOAT16_OPSET, _RMS_NORM_OPSET = 13, 23
 
 
 class Conversion(NamedTuple):
@@ -36,17 +37,20 @@ class Conversion(NamedTuple):
 def to_onnx(
     source: str | os.PathLike[str] | onnx.ModelProto,
     path: str | os.PathLike[str] | None = None,
+    *,
+    return_report: bool = False,
     **options: Any,
-) -> onnx.ModelProto:
+) -> Any:
     """The model after the dtype passes, as ONNX. Its nodes keep their ops, names and attributes.
 
     path: where to save it too. Over 2 GB, its tensors go into a file beside that one.
-    The options are those of `compile`, but for `target`, `entry` and `weights`.
+    return_report: give `(model, report)`.
+    The options are those of `compile`, but for `target`, `entry` and `weights`, and `opset`.
     """
-    model, report = convert(source, path, Options.of(options), measures=False)
-    if report.notes:
+    model, report = convert(source, path, Options.of(options), measures=return_report)
+    if report.notes and not return_report:
         warn(" ".join(report.notes), UserWarning)
-    return model
+    return (model, report) if return_report else model
 
 
 @interrupts_kept()
@@ -64,15 +68,28 @@ def convert(given: Any, path: Any, options: Options, measures: bool) -> Conversi
     try:
         if path:
             _require_destination(path, given)
-        source = prepared(given, options)
+        source = _opened(given, options)
     except (Error, OSError) as error:
         raise Error(f"{given}: {error}" if is_path else str(error)) from error
-    document, narrowed = _narrowed(source, options, measures)
-    document.require_valid()
+    first_opset, faults = source.document.opset, source.document.faults()
+    subject, narrowed = _narrowed(_in_a_suitable_opset(source, options), options, measures)
+    program = narrowed.stated()
+    document = subject.written(program)
+    if not faults and (fault := document.faults()):
+        raise Error(f"the converted model would not be valid ONNX: {fault}")
+
+    notes = [f"Left in its own dtype is the {cause}." for cause in subject.trace.left.values()]
+    if document.opset > first_opset:
+        notes.insert(
+            0,
+            f"The opset was raised from {first_opset} to {document.opset} for these dtypes.",
+        )
+    if options.mode is Mode.NARROW_ONLY and (wide := _wide_nodes(program)):
+        notes.append(f"These nodes have no float16 form, and compute in float32: {listing(wide)}.")
     graph = document.model.graph
     inputs, outputs = ({v.name: _dtype(v) for v in side} for side in (graph.inputs, graph.outputs))
-    report = report_on(narrowed, inputs, outputs, source.notes)
-    return Conversion(document.save(path), report)
+    described = narrowed._replace(decisions=_as_written(narrowed.decisions, program))
+    return Conversion(document.save(path), report_on(described, inputs, outputs, notes))
 
 
 def _require_destination(path: Path, given: Path | onnx.ModelProto) -> None:
@@ -83,87 +100,106 @@ def _require_destination(path: Path, given: Path | onnx.ModelProto) -> None:
         require(not is_read, f"can't write {written}: the model is read from that file")
 
 
-def _dtype(value: Any) -> str:
-    return value.dtype.numpy().name if value.dtype else str(value.type)
-
-
-def _narrowed(source: Source, options: Options, measures: bool) -> tuple[Document, Narrowed]:
-    program, narrowing = source.program, options.narrowing
-    traced = {dtype for tensor in source.trace.tensors.values() for dtype in tensor.dtypes}
-    if narrowing is None or traced.isdisjoint(narrowing.sources):
-        drop_unused(source.document.model, lambda node: False)
-        overflows = advice.of_an_unchanged(program, options)
-        return source.document, Narrowed(program, overflows=overflows)
-
-    if options.precision == "float16":
-        return in_float16_only(source, options)
-
-    planner = Planner(program, options, narrowing._replace(wide_products=False), measures)
-    results = (source.trace.tensors.get(key_of(node)) for node in _product_nodes(source.document))
-    planner.proofs.let_round({name for t in results if t for name in (*t.names, *t.products)})
-
-    def edited(choice: Choice) -> tuple[Document, Mapping[str, bool]]:
-        document = source.document.copy()
-        verdicts = _verdicts(source, planner, choice)
-        spared = widen_around(
-            document.model, narrowing.unrounded, source.trace.left, source.trace.tensors
-        )
-        spell_roundings(document.model, source.roundings)
-        narrower = Narrower(document.model, verdicts, source.trace.tensors, spared)
-        narrower.run()
-        return document, narrower.taken
-
-    choice, error = planner.within_budget(lambda choice: edited(choice)[0].imported()[0])
-    document, taken = edited(choice)
-    advice.of_a_plan(
-        program, {v: d for v, d in choice.decisions.items() if d.verdict == "assumed"}, []
+def _opened(given: Path | onnx.ModelProto, options: Options) -> FileSubject:
+    """With the shapes and the constants that the options give it."""
+    document = Document.open(given)
+    require(
+        document.opset <= (options.opset or document.opset),
+        f"its opset is {document.opset}, and opset={options.opset} cannot lower that",
     )
-    products = tuple(
-        Product(
-            key_of(node),
-            node.op_type,
-            narrowing.target.name if key_of(node) in taken else "float32",
-            taken.get(key_of(node), False),
-        )
-        for node in _product_nodes(source.document)
-        if (tensor := source.trace.tensors.get(key_of(node)))
-        and tensor.dtypes <= set(narrowing.sources)
+    has_rms_norm = (options.opset or document.opset) >= _RMS_NORM_OPSET
+    subject = FileSubject(
+        document, options.narrowing or LEGALIZING._replace(sources=()), has_rms_norm
     )
-    return document, summary(planner, choice, program, products, error)
+    program = document.imported(options.shapes)[0] if options.shapes else subject.meaning
+    document.declare(program, with_sizes=bool(options.shapes))
+    if options.params is None:
+        return subject
+    require(isinstance(options.params, Mapping), "params is a dict of arrays by name")
+    named = [value for value in program.main.inputs if value.name in options.params]
+    require(named, f"params names none of the inputs {listing(v.name for v in program.inputs())}")
+    arrays = arrange(named, {value.name: options.params[value.name] for value in named})
+    document.bind({value.name: array for value, array in zip(named, arrays)})
+    return subject.of(document)
 
 
-def _product_nodes(document: Document) -> list[Any]:
-    nodes = (node for graph in graphs_of(document.model) for node in graph)
-    return [node for node in nodes if node.op_type in OP_TYPES]
+def _in_a_suitable_opset(subject: FileSubject, options: Options) -> FileSubject:
+    """One in which the nodes that are to be narrow may be, as far as `opset=` allows."""
+    nodes = list(subject.program.walk())
+    is_strict, is_bfloat16 = options.mode is Mode.NARROW_ONLY, options.precision == "bfloat16"
+    later = (
+        node.attrs.get("narrow_from", 0)
+        for node in nodes
+        if is_strict or (is_bfloat16 and node.kind == "product")
+    )
+    wished = max((opset for opset in later if opset <= (options.opset or opset)), default=0)
+    has_floats = any(value.dtype in subject.narrowing.sources for value in subject.program.values())
+    return _in_opset(
+        subject,
+        max(wished, has_floats * (_BFLOAT16_OPSET if is_bfloat16 else _LEAST_OPSET)),
+        options,
+    )
 
 
-def _verdicts(source: Source, planner: Planner, choice: Choice) -> Verdicts:
-    """A tensor of the file is narrow if every value that it became is."""
-    narrowing: Narrowing = planner.narrowing
-    decided: dict[str, Decision] = {value.name: found for value, found in choice.decisions.items()}
-    tensors, wide = source.trace.tensors, {"float32", *narrowing.sources}
-    floats = {name for name, tensor in tensors.items() if tensor.dtypes <= wide}
-    narrow = {
-        name
-        for name in floats
-        if tensors[name].names and not tensors[name].is_computed_with
-        if all(own in decided and decided[own].dtype != "float32" for own in tensors[name].names)
+def _in_opset(subject: FileSubject, opset: int, options: Options) -> FileSubject:
+    if opset <= (before := subject.document.opset):
+        return subject
+    try:
+        require(opset <= (options.opset or opset), f"opset={options.opset} allows no more")
+        subject.document.raise_opset(opset)
+    except Error as error:
+        raise Error(
+            f"these dtypes need opset {opset}, and the model has {before}; {error}"
+        ) from error
+    return subject.of(subject.document)
+
+
+def _narrowed(
+    source: FileSubject, options: Options, measures: bool
+) -> tuple[FileSubject, Narrowed]:
+    """Starts again if a new node needs a later opset, which shows before any sample is read."""
+    while True:
+        try:
+            subject = source.after(with_boundary(source, options))
+            if subject.program is not subject.read.program:  # it has roundings to write
+                subject.written(subject.program)
+            return subject, narrow(subject, options, measures)
+        except OpsetTooLow as lack:
+            source = _in_opset(source, lack.opset, options)
+
+
+def _wide_nodes(program: Program) -> list[str]:
+    nodes = (
+        node
+        for node in program.walk()
+        if node.origin and node.source and node.op not in ("cast", "shape_of")
+    )
+    return [
+        n.source.name
+        for n in nodes
+        if n.source and any(v.dtype == "float32" for v in (*n.inputs[:1], *n.outputs))
+    ]
+
+
+def _as_written(decisions: Mapping[Value, Decision], program: Program) -> dict[Value, Decision]:
+    """A tensor that its node gives in one dtype may be cast to another for its users."""
+    written = {value.name: value.dtype for value in program.values()}
+    written |= {
+        name: value.dtype for name, value in zip(program.output_names, program.main.outputs)
     }
-    rescaled = {
-        n for n in narrow if any(decided[own].reason == RESCALED for own in tensors[n].names)
-    }
-    allowed = set()
-    for node in (node for node in planner.program.walk() if node.kind == "product"):
-        scaling = choice.scalings.get(node)
-        found = (choice.decisions.get(value) for value in (*node.inputs, node.output))
-        if (
-            scaling.dtype != "float32"
-            if scaling
-            else all(d and d.dtype != "float32" for d in found)
-        ):
-            allowed.add(node.output.name)
-    products = {name for name, t in tensors.items() if t.products and t.products <= allowed}
-    kept = {name: dtype for name, dtype in source.kept.items() if dtypes.is_float(dtype)}
-    return Verdicts(
-        narrowing.target.name, floats, narrow, rescaled, products, kept, planner.is_cautious
-    )
+    found = {}
+    for value, decision in decisions.items():
+        dtype = written.get(value.name, decision.dtype)
+        if dtype != decision.dtype and dtypes.is_float(dtype):
+            reason = (
+                "it is an output"
+                if value.name in program.output_names
+                else "its node computes so, and a cast follows"
+            )
+            decision = Decision(dtype, "kept", reason, decision.range)
+        found[value] = decision
+    return found
+
+
+def _dtype(value: ir.Value) -> str:
+    return value.dtype.numpy().name if isinstance(value.type, ir.TensorType) else str(value.type)

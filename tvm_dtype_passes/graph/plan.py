@@ -1,5 +1,6 @@
 """A plan says what a pass changes, and `apply` builds the program that results."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +8,11 @@ from typing import Any, NamedTuple
 
 from ..dtypes import convert
 from ..gc_pause import gc_paused
-from .builder import Builder, append, coming_from, repeat
+from .builder import Builder, coming_from, repeat
 from .casts import cast
 from .program import Graph, Node, Program, Tree, Value, flatten, name_values, nest
 
-Place = tuple[str, int]  # of an output: its function, and its position
+Place = tuple[Any, int]  # of an output: its function's name or its branch, and its position
 
 
 class Retyping(NamedTuple):
@@ -19,9 +20,18 @@ class Retyping(NamedTuple):
     results: Sequence[str]
 
 
+class Rewrite(NamedTuple):
+    """Another way to compute a tensor: what `emit` makes of some earlier tensors."""
+
+    operands: Sequence[Value]
+    emit: Callable[..., Value]
+
+
 @dataclass
 class Plan:
-    """
+    """The changes that a pass makes to a program.
+
+    rewritten: tensors that are computed in another way.
     retyped: nodes that compute in other dtypes. Casts go round them.
     replaced: nodes that give way to what a function of the node and its operands emits.
     stored: tensors whose dtype changes. Each consumer takes such a tensor straight from the
@@ -30,12 +40,13 @@ class Plan:
     inputs: for an input of an entry, its new dtype, and the way from there to the old input.
     loaded: for a weight whose dtype changes, how to load its new values.
     attributes: for a function by name, attributes to set.
-    bound: inputs of entries that become constants.
-    outputs: for an entry's name and a position, what to return there. The function is
-        given the way from any old value to its new one, in a dtype of its choice.
+    bound: inputs of entries, and constants, that give way to other constants.
+    outputs: for a function's name or a branch, and a position, what to return there. The function
+        is given the way from any old value to its new one, in a dtype of its choice.
     keep_storage: widen a constant in the graph, and not at compile time.
     """
 
+    rewritten: dict[Value, Rewrite] = field(default_factory=dict)
     retyped: dict[Node, Retyping] = field(default_factory=dict)
     replaced: dict[Node, Callable[..., Any]] = field(default_factory=dict)
     stored: dict[Value, str] = field(default_factory=dict)
@@ -75,11 +86,7 @@ class _Rewriter:
         with Builder() as builder:
             inputs = [self._input(value) for value in graph.inputs if value not in self.plan.bound]
             self._nodes(graph)
-            changed = self.plan.outputs
-            outputs = [
-                changed[name, index](self._get) if (name, index) in changed else self._get(value)
-                for index, value in enumerate(graph.outputs)
-            ]
+            outputs = self._outputs(name, graph)
         return builder.finish(
             inputs,
             outputs,
@@ -90,6 +97,13 @@ class _Rewriter:
             carried=graph.carried,
             attributes=graph.attributes | self.plan.attributes.get(name, {}),
         )
+
+    def _outputs(self, key: str | Graph, graph: Graph, dtypes: Sequence[str] = ()) -> list[Value]:
+        changed, wanted = self.plan.outputs, dict(enumerate(dtypes))
+        return [
+            changed[key, at](self._get) if (key, at) in changed else self._get(old, wanted.get(at))
+            for at, old in enumerate(graph.outputs)
+        ]
 
     def _unbound(self, trees: Tree) -> Tree:
         """The layout of the inputs that are left."""
@@ -117,6 +131,8 @@ class _Rewriter:
         for node in graph.nodes:
             with coming_from(node.source):
                 for old, value in zip(node.outputs, self._node(node), strict=True):
+                    if rewrite := self.plan.rewritten.get(old):
+                        value = rewrite.emit(*map(self._get, rewrite.operands))
                     self.computed[old] = value
                     if old not in self.plan.stored and node not in self.plan.dissolved:
                         value = cast(value, old.dtype)
@@ -127,13 +143,16 @@ class _Rewriter:
         if node in self.plan.dissolved:
             old = node.inputs[-1]
             return [self.computed.get(old, self.new.get(old, old))]
-        if node.op == "if":
-            return self._if(node)
         typing = self.plan.retyped.get(node) or self._usual_typing(node)
         operands = [self._get(old, dtype) for old, dtype in zip(node.inputs, typing.operands)]
-        if node not in self.plan.replaced:
+        replacement = self.plan.replaced.get(node)
+        if node.regions:
+            node = copy.copy(node)
+            dtypes = typing.results if node.op == "if" else ()
+            node.regions = [self._region(region, dtypes) for region in node.regions]
+        if replacement is None:
             return repeat(node, operands, typing.results)
-        results = self.plan.replaced[node](node, *operands)
+        results = replacement(node, *operands)
         return [results] if isinstance(results, Value) else results
 
     def _usual_typing(self, node: Node) -> Retyping:
@@ -141,17 +160,12 @@ class _Rewriter:
             callee = self.program.functions[node.attrs["function"]]
             sides = callee.inputs, callee.outputs
             return Retyping(*([self.plan.dtype_of(value) for value in side] for side in sides))
-        return Retyping([v.dtype for v in node.inputs], [v.dtype for v in node.outputs])
+        results = [self.plan.dtype_of(v) if node.regions else v.dtype for v in node.outputs]
+        return Retyping([value.dtype for value in node.inputs], results)
 
-    def _if(self, node: Node) -> Sequence[Value]:
-        condition = self._get(node.inputs[0])
-        outputs = [Value(self.plan.dtype_of(old), old.shape) for old in node.outputs]
-        regions = []
-        for region in node.regions:
-            with Builder(branch=True) as builder:
-                self._nodes(region)
-                results = [self._get(old, new.dtype) for old, new in zip(region.outputs, outputs)]
-            regions.append(builder.finish([], results))
-        return append(
-            dataclasses.replace(node, inputs=[condition], outputs=outputs, regions=regions)
-        )
+    def _region(self, region: Graph, dtypes: Sequence[str]) -> Graph:
+        with Builder(branch=True) as builder:
+            inputs = [self._input(value) for value in region.inputs]
+            self._nodes(region)
+            outputs = self._outputs(region, region, dtypes)
+        return builder.finish(inputs, outputs, origin=region.origin)

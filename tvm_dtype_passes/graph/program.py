@@ -103,7 +103,7 @@ class Role(enum.Enum):
     MENDED = enum.auto()  # an op that TVM gets wrong, with what makes it right already around it
     GUARD = enum.auto()  # a `where` that corrects its last operand, the result of a mended op
     ZERO_POINT = enum.auto()  # adds a quantization's zero point
-    SCALE = enum.auto()  # finds or applies a product's run-time scale
+    SCALE = enum.auto()  # finds or applies a run-time scale
     BLOCKER = enum.auto()  # a copy that keeps a faulty rewrite of Relay's away
 
 
@@ -152,6 +152,11 @@ class Node:
         """The operands whose numbers it works on, without indices and conditions."""
         roles = self.signature.roles(len(self.inputs))
         return [value for value, role in zip(self.inputs, roles) if role != "i"]
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it was written for its dtypes, and so keeps them."""
+        return self.pinned and not self.has(Trait.CACHE)
 
     @property
     def is_our_cast(self) -> bool:
@@ -218,8 +223,8 @@ class Graph:
         """Every value once, each before those that are computed from it."""
         found = dict.fromkeys(self.inputs)
         for node in self.walk():
-            results = (value for region in node.regions for value in region.outputs)
-            found.update(dict.fromkeys([*node.inputs, *results, *node.outputs]))
+            ports = (v for region in node.regions for v in (*region.inputs, *region.outputs))
+            found.update(dict.fromkeys([*node.inputs, *ports, *node.outputs]))
         return list(found | dict.fromkeys(self.outputs))
 
     def lines(self, indent: str) -> Iterator[str]:
@@ -362,14 +367,13 @@ def output_names(graph: Graph) -> list[str]:
 
 
 def reachable(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
-    """Every value that the steps lead to, with the start that it was reached from."""
+    """Every value that the steps lead to, with the nearest start."""
     onward: dict[Value, list[Value]] = {}
     for source, target in steps:
         onward.setdefault(source, []).append(target)
     reached = {value: value for value in start}
     pending = list(reached)
-    while pending:
-        source = pending.pop()
+    for source in pending:
         for target in onward.get(source, ()):
             if target not in reached:
                 reached[target] = reached[source]

@@ -50,6 +50,19 @@ class Trait(enum.Flag):
     POOL = enum.auto()
 
 
+class Scaling(enum.Enum):
+    """What an op does with an operand that is stored divided by a power of two."""
+
+    NONE = enum.auto()  # it needs the operand at its true size
+    SATURATES = enum.auto()  # the same, but an operand that overflows gives the right result
+    ANY = enum.auto()  # the result is the same under any power
+    LOGARITHM = enum.auto()  # any power will do, and the result lacks its logarithm
+    SHARED = enum.auto()  # the operand has the result's power
+    FACTOR = enum.auto()  # the result's power is multiplied by the operand's
+    DIVISOR = enum.auto()  # the result's power is divided by the operand's
+    BASE = enum.auto()  # the result's power is the operand's, raised to `Signature.degree`
+
+
 @dataclass(frozen=True)
 class Signature:
     """
@@ -63,11 +76,7 @@ class Signature:
     gain: the most by which it can magnify an error in an operand, if that is a constant.
     domain: outside these numbers it gives NaN.
     pole: the operand near whose zero it grows without bound.
-    scaling: a letter for each operand, of which the last repeats, that says what the op does with
-        a tensor which is held divided by a power of two. "s" has the same power as the result.
-        "*" and "/" multiply and divide the result's, and "^" raises it to `degree`. "a" may have
-        any, and so may "l", whose logarithm the result then lacks. "1" needs none, and so does "t",
-        though it may be too large for that, since the op tops out. Otherwise a result has none.
+    scaling: for each operand, of which the last repeats, what the op does with its power of two.
     """
 
     kind: str
@@ -78,7 +87,7 @@ class Signature:
     gain: float = math.inf
     domain: tuple[float, float] = (-math.inf, math.inf)
     pole: int | None = None
-    scaling: str = "1"
+    scaling: tuple[Scaling, ...] = (Scaling.NONE,)
     degree: float = 1
 
     def roles(self, count: int) -> str:
@@ -163,8 +172,9 @@ _row("prod", "reduce", keepdims=False)
 _row("mean", "reduce", T.ADDS_UP, gain=1, keepdims=False)
 _row("max min", "reduce", T.EXACT | T.POOL, gain=1, keepdims=False)
 _row("all any", "reduce", T.LOGIC, keepdims=False)
-# The power of two that brings the largest finite element along some axes to `top`.
-_row("scale_of", "reduce", keepdims=True)
+# A scale of at least `least` that brings the largest element along some axes to between `top` and
+# twice that. Without `signed`, no element is negative.
+_row("scale_of", "reduce", keepdims=True, signed=True)
 _row("variance std", "reduce", T.FRACTIONAL | T.ADDS_UP, keepdims=False, correction=0)
 _row("argmax argmin", "reduce", T.POSITION, "d", _DECLARED, keepdims=False, last=False)
 _SCANS = T.ACCUMULATES | T.SAME_SHAPE
@@ -216,27 +226,28 @@ _row(" ".join(SHUFFLES), "move", _MOVES, "di", gain=1)
 _row("kv_cache_create kv_cache_append kv_cache_view", "opaque", T.CACHE, "i", _DECLARED)
 
 
-def _scaling(names: str, letters: str, degree: float = 1) -> None:
+def _scaling(names: str, *scaling: Scaling, degree: float = 1) -> None:
     for name in names.split():
-        SIGNATURES[name] = replace(SIGNATURES[name], scaling=letters, degree=degree)
+        SIGNATURES[name] = replace(SIGNATURES[name], scaling=scaling, degree=degree)
 
 
-_scaling(" ".join(name for name, row in SIGNATURES.items() if row.kind == "move"), "s")
-_scaling("add subtract bias_add negative abs relu leaky_relu maximum minimum clip cast", "s")
-_scaling("equal not_equal less less_equal greater greater_equal full one_hot", "s")
-_scaling("sum mean max min std cumsum sort topk scatter_elements", "s")
-_scaling("max_pool avg_pool adaptive_max_pool adaptive_avg_pool", "s")
-_scaling("prelu resize interpolate", "s1")
-_scaling("multiply", "*")
-_scaling("matmul conv conv_transpose", "**s")  # ONNX's take a bias
-_scaling("divide", "*/")
-_scaling("square variance", "^", 2)
-_scaling("sqrt", "^", 0.5)
-_scaling("rsqrt", "^", -0.5)
-_scaling("layer_norm rms_norm instance_norm group_norm", "as")  # by way of their epsilon
-_scaling("argmax argmin argsort isnan isinf isfinite sign shape_of", "a")
-_scaling("log", "l")
-_scaling("tanh sigmoid erf", "t")
+S = Scaling
+_scaling(" ".join(name for name, row in SIGNATURES.items() if row.kind == "move"), S.SHARED)
+_scaling("add subtract bias_add negative abs relu leaky_relu maximum minimum clip cast", S.SHARED)
+_scaling("equal not_equal less less_equal greater greater_equal full one_hot", S.SHARED)
+_scaling("sum mean max min std cumsum sort topk scatter_elements", S.SHARED)
+_scaling("max_pool avg_pool adaptive_max_pool adaptive_avg_pool", S.SHARED)
+_scaling("prelu resize interpolate", S.SHARED, S.NONE)
+_scaling("multiply", S.FACTOR)
+_scaling("matmul conv conv_transpose", S.FACTOR, S.FACTOR, S.SHARED)  # ONNX's take a bias
+_scaling("divide", S.FACTOR, S.DIVISOR)
+_scaling("square variance", S.BASE, degree=2)
+_scaling("sqrt", S.BASE, degree=0.5)
+_scaling("rsqrt", S.BASE, degree=-0.5)
+_scaling("layer_norm rms_norm instance_norm group_norm", S.ANY, S.SHARED)  # epsilon is rescaled
+_scaling("argmax argmin argsort isnan isinf isfinite sign shape_of", S.ANY)
+_scaling("log", S.LOGARITHM)
+_scaling("tanh sigmoid erf", S.SATURATES)
 
 _OPAQUE = Signature("opaque", T.NONE, "i", _DECLARED)
 

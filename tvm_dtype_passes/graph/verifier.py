@@ -26,7 +26,7 @@ def _in_graph(program: Program, graph: Graph, defined: set[Value]) -> Iterator[s
                 yield f"{node or 'the result'} uses {value} before it is computed"
         if node:
             for region in node.regions:
-                yield from _in_graph(program, region, set(defined))
+                yield from _in_graph(program, region, {*defined, *region.inputs})
             if defined.intersection(node.outputs):
                 yield f"the result of {node} is computed twice"
             if fault := _in_types(program, node):

@@ -355,12 +355,17 @@ def _finite_sizes(x: Value) -> Value:
 
 
 def _scale_of(node: Node, x: Value) -> Value:
-    top = node.attrs["top"]
+    top, least = node.attrs["top"], node.attrs["least"]
     with in_role(Role.SCALE):
-        sizes = _finite_sizes(x)
-        with in_role(Role.MENDED):
-            peak = op.max(sizes, axes=node.attrs["axes"], keepdims=True)
-        return _power_below(op.maximum(peak, dtypes.smallest_normal("float32") * top), top)
+        peak = lone_maximum(_finite_sizes(x), node.attrs["axes"])
+        return _power_below(op.maximum(peak, 2 * least * top), top)
+
+
+def lone_maximum(x: Value, axes: tuple[int, ...]) -> Value:
+    """A maximum in a kernel of its own. Fused with what follows, one GPU thread would find it."""
+    with in_role(Role.MENDED):  # a scale needs no guard for NaN
+        peak = op.max(x, axes=axes, keepdims=True)
+    return op.barrier(peak)
 
 
 def _round_bfloat16(node: Node, x: Value) -> Value:

@@ -4,20 +4,18 @@ from collections.abc import Mapping, Sequence
 
 from .. import dtypes
 from ..analysis.calibration import Observations
-from ..analysis.verdicts import Decision
-from ..errors import RangeWarning, listing, warn
-from ..formats import BFLOAT16, FLOAT16, Narrowing
+from ..analysis.solver.problem import Decision
+from ..errors import listing, warn
+from ..formats import FLOAT16, Narrowing
 from ..graph.program import PRECISION, Program, Value
 from .options import Options
 from .planner import observed
-from .retyping import is_foreign
-
-# Its target has every range, so that calibration looks for no underflow.
-_AS_IF_WIDE = Narrowing(dtypes.HALVES, BFLOAT16)
+from .subject import Subject
 
 
-def of_an_unchanged(program: Program, options: Options) -> tuple[str, ...]:
+def of_an_unchanged(subject: Subject, options: Options) -> tuple[str, ...]:
     """Warn of the options that had no effect. Returns the float16 tensors that overflow."""
+    program = subject.program
     is_planned = PRECISION in program.main.attributes
     has_float16 = not is_planned and any(v.dtype == "float16" for v in program.values())
     idle = [name for name in options.of_the_planner() if not (name == "samples" and has_float16)]
@@ -31,7 +29,7 @@ def of_an_unchanged(program: Program, options: Options) -> tuple[str, ...]:
         )
         names = " and ".join(f"{name}=" for name in idle)
         warn(f"{names} {'has' if len(idle) == 1 else 'have'} no effect, since {cause}", UserWarning)
-    seen = observed(program, options, _AS_IF_WIDE, False) if has_float16 else None
+    seen = observed(subject, options, Narrowing(dtypes.HALVES, FLOAT16)) if has_float16 else None
     return overflows_in(seen, Narrowing((), FLOAT16))
 
 
@@ -53,13 +51,11 @@ def overflow_advice(names: Sequence[str]) -> str:
     )
 
 
-def of_a_plan(
-    program: Program, decisions: Mapping[Value, Decision], blind_inputs: list[Value]
-) -> None:
-    """blind_inputs: those whose dtype changes, though the user has shown no knowledge of them."""
+def of_a_plan(program: Program, decisions: Mapping[Value, Decision]) -> None:
     kernels = {
         node.attrs.get("kernel", node.op): value.dtype
-        for node in filter(is_foreign, program.walk())
+        for node in program.walk()
+        if node.is_foreign and not node.attrs.get("is_onnx")
         for value in (*node.inputs, *node.outputs)
         if value in decisions and value.dtype in dtypes.HALVES
     }
@@ -68,18 +64,21 @@ def of_a_plan(
         warn(
             f"{listing(kernels)} was written for {halves}, and keeps it, behind casts", UserWarning
         )
-    assumed = [value.name for value, found in decisions.items() if found.verdict == "assumed"]
-    notes = []
-    if assumed:
-        notes.append(
+    if assumed := [value.name for value, found in decisions.items() if found.verdict == "assumed"]:
+        warn(
             f"{len(assumed)} tensors are assumed to suit float16 ({listing(assumed, most=3)}). "
             'Pass samples or input_ranges to find out, or leave out unproven="float16".'
         )
-    if blind_inputs:
-        names = listing(dict.fromkeys(value.name for value in blind_inputs), most=len(blind_inputs))
-        notes.append(
-            f"The input {names} is no longer {blind_inputs[0].dtype}: convert what you feed it "
-            "by value, or pass it in weights or params if it is a weight."
+
+
+def of_changed_inputs(before: Program, after: Program, options: Options) -> None:
+    """Warns of the inputs whose dtype changes, though the user has shown no knowledge of them."""
+    pairs = zip(before.inputs(), after.inputs())
+    changed = [old for old, new in pairs if old.dtype != new.dtype and not old.load]
+    if blind := [value for value in changed if value.name not in options.ranges]:
+        names = listing(dict.fromkeys(value.name for value in blind), most=len(blind))
+        warn(
+            f"The input {names} is no longer {blind[0].dtype}: convert what you feed it "
+            "by value, or pass it in weights or params if it is a weight.",
+            UserWarning,
         )
-    if notes:
-        warn(" ".join(notes), RangeWarning if assumed else UserWarning)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import dtypes
-from ..analysis.rescaling import Factors
+from ..analysis.factors import Factors
 from ..errors import Error
 from ..feeds import as_array
 from ..graph.input_names import named_inputs
@@ -121,8 +121,12 @@ class Conversions:
         """
         nodes, constants = list(self._program.walk()), Constants(self._program)
         copies = [(x.inputs[0], x.output) for x in nodes if x.has(Trait.VIEW) or x.op == "cast"]
+        rescalings = (node for node in nodes if _applies_powers_of_two(node))
+        widened = [(x.inputs[0], x.output) for x in rescalings if x.output.dtype == "float32"]
         given = (value for graph in self.entries if graph.origin for value in graph.inputs)
-        parameters = reachable((value for value in given if value.dtype == "float16"), copies)
+        parameters = reachable(
+            (value for value in given if value.dtype == "float16"), copies + widened
+        )
         scaled = (x for node in nodes if _applies_powers_of_two(node) for x in node.inputs)
         before_scales = reachable(scaled, ((copy, source) for source, copy in copies))
         weights = []

@@ -1,29 +1,33 @@
-"""Narrows a program as the planner chooses, and says what a user should know of the result."""
+"""Narrows a model as the planner chooses, and says what a user should know of the result."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from .. import dtypes
+from .. import tvm_ir
 from ..analysis.intervals import Interval
 from ..analysis.simulation import Storage
-from ..analysis.verdicts import Decision
+from ..analysis.solver.problem import Decision, Mode, Solution
+from ..analysis.trials import Trials
+from ..backends.cpu.target import is_a_cpu
+from ..errors import Error, listing
 from ..formats import Narrowing
-from ..graph.plan import Plan
-from ..graph.program import NARROWED, PRECISION, Program, Value
-from ..graph.shelf import collect_if_shelved
+from ..graph.program import PRECISION, Node, Program, Value
 from ..lowering.input_ranges import with_ranges_noted
 from . import advice
 from .bind_params import bind_params
 from .boundary.cast_outputs import cast_outputs, only_floats
-from .float16_only.fitting import to_float16
-from .kept_boundary import KeptBoundary
+from .fixed_ports import fixed_ports, ports_of
 from .options import Options
 from .planner import Choice, Planner, ranges_by_value, stated_ranges
-from .retyping import is_gone, retyped
+from .preparing import for_float16_alone, with_affine_batch_norms
+from .rewrites.norms import with_layer_norms
 from .round_trips import keep_round_trips
-from .scaling import Scaling, add_scalings
+from .subject import OUR_CPU_KERNELS, Subject
 from .tvm_pass import Pass, tvm_pass
-from .weights import add_conversions, attach_values
+from .weights import attach_values
+
+_TOO_WRONG = 0.05  # as the relative error of float16 alone on the samples
 
 
 class Product(NamedTuple):
@@ -36,29 +40,40 @@ class Product(NamedTuple):
 
 
 class Narrowed(NamedTuple):
-    """
+    """A planned model.
+
+    stated: builds the program with every rounding that the plan allows.
+    for_our_kernels: builds the one that `compile` runs, if that is another.
     decisions: for each tensor that had one of the dtypes to be narrowed.
     ranges: by name, the ranges of the inputs that the proofs rest on.
     narrowable: how many more tensors `unproven="float16"` would narrow, if samples show that.
     error: on the samples, if it was measured.
+    seeded_error: on the seeded feed that stood in for samples, if one did.
     unrounded: the dtypes whose rounding was taken out of the source.
     overflows: the float16 tensors that were left alone, though they overflow on the samples.
+    is_strict: whether the plan may use no float32.
     """
 
-    program: Program
+    stated: Callable[[], Program]
+    for_our_kernels: Callable[[], Program] | None = None
     decisions: Mapping[Value, Decision] = {}
     products: tuple[Product, ...] = ()
     ranges: Mapping[str, Interval] = {}
     narrowable: int | None = None
     error: float | None = None
+    seeded_error: float | None = None
     unrounded: tuple[str, ...] = ()
     overflows: tuple[str, ...] = ()
+    is_strict: bool = False
 
     def storage(self) -> Storage:
+        found = {value.name: decision for value, decision in self.decisions.items()}
         return Storage(
-            {value.name: found.dtype for value, found in self.decisions.items()},
+            {name: decision.dtype for name, decision in found.items()},
             {product.name: product.operands for product in self.products},
-            {v.name: found.scale for v, found in self.decisions.items() if found.scale != 1},
+            {name: decision.scale for name, decision in found.items() if decision.scale != 1},
+            {name for name, decision in found.items() if decision.has_runtime_scale},
+            self.is_strict,
         )
 
     def only(self, source: Program) -> "Narrowed":
@@ -73,127 +88,147 @@ class Narrowed(NamedTuple):
 
 def narrowing_pass(name: str, options: Options) -> Pass:
     def step(program: Program) -> Program:
-        program = attach_values(bind_params(program, options.params), options.weights)
-        return narrow(program, options, is_a_pass=True).program
+        return narrow_a_module(
+            attach_values(bind_params(program, options.params), options.weights), options
+        )
 
     return tvm_pass(name, step)
 
 
-def narrow(program: Program, options: Options, is_a_pass: bool = False) -> Narrowed:
-    """is_a_pass: whether the user gets a module to feed, and no report."""
-    narrowed = _narrow(program, options, is_a_pass)
-    program = with_ranges_noted(narrowed.program, narrowed.ranges)
-    if any(product.operands != "float32" for product in narrowed.products):
-        for graph in program.entry_graphs():
-            graph.attributes[NARROWED] = "1"
-    return narrowed._replace(program=program)
+def narrow_a_module(program: Program, options: Options) -> Program:
+    """For a build script, whose user gets a module to feed, and no report."""
+    rounding = keep_round_trips(program, options.narrowing) if options.narrowing else program
+    narrowed = narrow(Subject(rounding), options, measures=False)
+    is_for_our_kernels = options.target is not None and is_a_cpu(options.target)
+    result = ((is_for_our_kernels and narrowed.for_our_kernels) or narrowed.stated)()
+    if options.mode is Mode.NARROW_ONLY:
+        result = with_layer_norms(result, tvm_ir.can_write)
+    if options.samples is None:
+        advice.of_changed_inputs(program, result, options)
+    return program if result is rounding else result
 
 
-def _narrow(program: Program, options: Options, is_a_pass: bool) -> Narrowed:
-    narrowing = options.narrowing
-    ranges_by_value(program, options.ranges)  # a wrong name is refused in any case
-    if narrowing is None:
-        return _unchanged(program, options)
-    given, program = program, keep_round_trips(program, narrowing)
-    boundary = KeptBoundary(program, options, narrowing.sources)
-    if _is_done(program, options, narrowing, boundary):
-        return _unchanged(given, options)
-    if options.precision == "float16":
-        return in_float16(program, options, *to_float16(program, options, is_written=is_a_pass))
-    planner = Planner(program, options, narrowing, measures=not is_a_pass)
+def narrow(source: Subject, options: Options, measures: bool) -> Narrowed:
+    """measures: whether to run the result on the samples, for a report."""
+    narrowing, program = options.narrowing, source.program
+    ranges_by_value(source.meaning, options.ranges)  # a wrong name is refused in any case
+    fixed = fixed_ports(program, options, narrowing.sources) if narrowing else {}
+    if narrowing is None or _is_done(program, options, narrowing, fixed):
+        for value in (value for value in program.inputs() if value.load):
+            value.array()  # a wrong weight is refused all the same
+        return Narrowed(lambda: program, overflows=advice.of_an_unchanged(source, options))
 
-    def with_its_outputs(choice: Choice) -> Program:
-        collect_if_shelved(program)
-        narrowed = _plan(planner, choice, boundary).apply(program)
-        return (
-            cast_outputs(narrowed, options.output_spec)
-            if only_floats(narrowed, options.output_spec)
-            else narrowed
+    is_strict = options.mode is Mode.NARROW_ONLY
+    subject = (
+        for_float16_alone(source, narrowing)
+        if is_strict
+        else with_affine_batch_norms(source, options)
+    )
+    moved = dict(zip(ports_of(program), ports_of(subject.program)))
+    planner = Planner(
+        subject,
+        options,
+        narrowing,
+        {moved[port]: fixed[port] for port in fixed},
+        measures or is_strict,
+    )
+
+    def with_its_outputs(result: Program) -> Program:
+        is_comparable = only_floats(result, options.output_spec)
+        return cast_outputs(result, options.output_spec) if is_comparable else result
+
+    def built(choice: Choice) -> Program:
+        return with_ranges_noted(planner.build(choice), ranges)
+
+    choice, error = (
+        (planner.choose(), None) if is_strict else planner.within_budget(with_its_outputs)
+    )
+    decisions = _of_the_source(program, subject.program, choice.solution.decisions, narrowing)
+    is_narrow = any(found.dtype != "float32" for found in decisions.values())
+    ranges = stated_ranges(source.meaning, options) if is_narrow else {}
+    stated = functools.cache(lambda: built(choice))
+    if is_strict and planner.trials:
+        error = _verified(
+            source, subject.after(stated()), planner.trials, choice.solution, narrowing
         )
-
-    choice, error = planner.within_budget(with_its_outputs)
-    collect_if_shelved(program)
-    plan = _plan(planner, choice, boundary)
-    told = {*boundary.inputs, *planner.ranges}
-    changed = (v for v in program.inputs() if plan.dtype_of(v) != v.dtype and not v.load)
-    blind = [value for value in changed if value not in told and is_a_pass and not planner.seen]
-    advice.of_a_plan(program, choice.decisions, blind)
-    products = tuple(_products(program, plan, choice))
-    return summary(planner, choice, plan.apply(program), products, error)
-
-
-def summary(
-    planner: Planner,
-    choice: Choice,
-    result: Program,
-    products: tuple[Product, ...],
-    error: float | None,
-) -> Narrowed:
-    program, narrowing = planner.program, planner.narrowing
-    is_narrow = any(found.dtype != "float32" for found in choice.decisions.values())
-    ranges = stated_ranges(program, planner.options) if is_narrow else {}
-    overflows = advice.overflows_in(planner.seen, narrowing)
-    narrowable = planner.narrowable(choice)
+    advice.of_a_plan(program, decisions)
+    is_lean = options.mode is Mode.PROVED and not narrowing.target.has_full_range
     return Narrowed(
-        result,
-        choice.decisions,
-        products,
+        stated,
+        (lambda: built(planner.for_another_target(choice, OUR_CPU_KERNELS))) if is_lean else None,
+        decisions,
+        tuple(_products(choice.solution, narrowing)),
         ranges,
-        narrowable,
-        error,
+        planner.narrowable(choice) if measures else None,
+        error if planner.seen else None,
+        None if planner.seen else error,
         narrowing.unrounded,
-        overflows,
+        advice.overflows_in(planner.seen, narrowing),
+        is_strict,
     )
 
 
-def in_float16(
-    source: Program,
-    options: Options,
-    result: Program,
-    decisions: Mapping[Value, Decision],
-    error: float | None,
-) -> Narrowed:
-    nodes = (node for node in source.walk() if node.kind == "product" and node.output in decisions)
-    products = tuple(Product(node.output.name, node.op, "float16", False) for node in nodes)
-    ranges = stated_ranges(source, options)
-    return Narrowed(result, decisions, products, ranges, error=error, unrounded=dtypes.HALVES)
+def _of_the_source(
+    source: Program, planned: Program, decisions: Mapping[Value, Decision], narrowing: Narrowing
+) -> Mapping[Value, Decision]:
+    if planned is source:
+        return decisions
+    named = {value.name: found for value, found in decisions.items()}
+    return {
+        v: named[v.name]
+        for v in source.values()
+        if v.dtype in narrowing.sources and v.name in named
+    }
 
 
-def _unchanged(program: Program, options: Options) -> Narrowed:
-    for value in (value for value in program.inputs() if value.load):
-        value.array()  # a wrong weight is refused all the same
-    return Narrowed(program, overflows=advice.of_an_unchanged(program, options))
+def _verified(
+    source: Subject, result: Subject, samples: Trials, solution: Solution, narrowing: Narrowing
+) -> float:
+    """The error against the model as it was before any rewrite, which must be small."""
+    wide, trials = source.interpreter(narrowing.unrounded), Trials()
+    for wide.entry, inputs, _ in samples:
+        trials.add(wide.entry, inputs, wide.run(inputs))
+    if (error := trials.error_as_stated(result.interpreter(), with_integers=True)) > _TOO_WRONG:
+        strained = listing((value.name for value in solution.strained), most=5)
+        cause = (
+            f"No scale holds both the large and the small numbers of {strained}"
+            if solution.strained
+            else "The model needs more bits than float16 has"
+        )
+        raise Error(
+            f"in float16 alone the error on the samples would be {error:.2g}. {cause}. "
+            'precision="mixed" with max_error= finds the tensors that need float32.'
+        )
+    return error
 
 
 def _is_done(
-    program: Program, options: Options, narrowing: Narrowing, boundary: KeptBoundary
+    program: Program, options: Options, narrowing: Narrowing, fixed: Collection[Hashable]
 ) -> bool:
-    """float32 is in any mixed result, so such a result has an attribute that says what it is."""
+    """Whether the dtypes to be narrowed are only where they have to stay, behind our casts.
+
+    float32 is in any mixed result, so such a result has an attribute that says what it is.
+    """
     marks = {graph.attributes.get(PRECISION) for graph in program.entry_graphs()}
     if options.precision and marks == {options.precision}:
         return True
-    kept = {*boundary.inputs, *boundary.outputs.values()}
-    return is_gone(narrowing.sources, program, kept)
+    consumers, ports = program.consumers(), ports_of(program)
+    boundary, kept = {*ports.values(), *program.inputs()}, {ports[port] for port in fixed}
+
+    def is_fence(node: Node) -> bool:
+        return node.is_foreign or node.is_our_cast
+
+    def must_stay(value: Value) -> bool:
+        neighbours = [*consumers[value], *filter(None, [value.producer])]
+        needed = value in kept if value in boundary else any(n.is_foreign for n in neighbours)
+        return needed and all(map(is_fence, neighbours))
+
+    return all(must_stay(value) for value in consumers if value.dtype in narrowing.sources)
 
 
-def _plan(planner: Planner, choice: Choice, boundary: KeptBoundary) -> Plan:
-    program, decisions = planner.program, choice.decisions
-    stored = {v: found.dtype for v, found in decisions.items() if v not in choice.remade}
-    exact = {
-        value for value, found in decisions.items() if not found.may_round
-    } | planner.kept.keys()
-    plan = retyped(program, stored, exact, planner.narrowing)
-    plan.keep_storage = planner.is_cautious  # a weight stays narrow whatever its partner is
-    add_scalings(plan, choice.scalings)
-    add_conversions(plan, program, choice.factors)
-    boundary.add_to(plan)
-    for entry in program.entries if planner.options.precision else ():
-        plan.attributes.setdefault(entry, {})[PRECISION] = planner.options.precision
-    return plan
-
-
-def _products(program: Program, plan: Plan, choice: Choice) -> Iterator[Product]:
-    for node in program.walk():
-        if node.kind == "product" and node.inputs[0] in choice.decisions and node in plan.retyped:
-            scaling = choice.scalings.get(node) or Scaling({}, dtype=plan.retyped[node].operands[0])
-            yield Product(node.output.name, node.op, scaling.dtype, bool(scaling.at_run_time))
+def _products(solution: Solution, narrowing: Narrowing) -> Iterator[Product]:
+    for node, step in solution.steps.items():
+        if node.kind == "product" and 0 in step.operands and not node.is_foreign:
+            dtype = narrowing.target.name if step.is_narrow else "float32"
+            op = node.source.op if node.attrs.get("is_onnx") and node.source else node.op
+            yield Product(node.output.name, op, dtype, bool(step.operands[0].scale))

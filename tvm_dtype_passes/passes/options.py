@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import dtypes
 from ..analysis.intervals import Interval
+from ..analysis.solver.problem import Mode
 from ..errors import Error, listing, require
 from ..formats import LEGALIZING, Narrowing, mixing
 from ..graph.input_shapes import Shapes
@@ -38,9 +39,9 @@ class Options:
     inputs: Any = None
     outputs: Any = None
     shapes: Shapes | None = None
-    # The passes are the same for every target and every entry.
     target: Any = None
     entry: str | None = None
+    opset: int | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
@@ -83,9 +84,10 @@ class Options:
         return None if self.bf16 == "keep" else LEGALIZING
 
     @property
-    def rests_on_samples(self) -> bool:
-        """Whether a tensor may become float16 as it is, with no proof."""
-        return self.precision == "float16" or dtypes.is_one_of(self.unproven, "float16")
+    def mode(self) -> Mode:
+        if self.precision == "float16":
+            return Mode.NARROW_ONLY
+        return Mode.SAMPLED if dtypes.is_one_of(self.unproven, "float16") else Mode.PROVED
 
     def of_the_planner(self) -> list[str]:
         """The names of the options that were given, and matter only if something is narrowed."""

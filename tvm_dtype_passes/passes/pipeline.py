@@ -1,6 +1,8 @@
 """The passes in their order, from the options that `compile` and `explain` take too."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tvm
@@ -13,9 +15,10 @@ from .boundary.cast_inputs import cast_inputs
 from .boundary.cast_outputs import cast_outputs
 from .fix_dtypes import fix_dtypes
 from .fix_shapes import fix_shapes
-from .narrowing import Narrowed, narrow
+from .narrowing import Narrowed, narrow, narrow_a_module
 from .options import Options
 from .round_trips import keep_round_trips
+from .subject import Subject
 from .tvm_pass import Pass, Step, tvm_passes
 from .weights import attach_values
 from .widen_ops import widen_for_any_build, widen_ops
@@ -34,8 +37,8 @@ def pipeline(**options: Any) -> Pass:
     passes: dict[str, Step] = {
         "FixDtypes": lambda p: fix_dtypes(bind_params(fix_shapes(p, given.shapes), given.params)),
         "CastInputs": lambda program: cast_inputs(weighed(program), given.input_spec),
-        _NARROWING.get(given.precision, "ToMixedPrecision"): lambda p: (
-            narrow(weighed(p), given, is_a_pass=True).program
+        _NARROWING.get(given.precision, "ToMixedPrecision"): lambda p: narrow_a_module(
+            weighed(p), given
         ),
         "CastOutputs": lambda program: cast_outputs(program, given.output_spec),
         "WidenOps": widen_for_any_build,
@@ -49,7 +52,8 @@ class Outcome(NamedTuple):
     source: Program
     prepared: Program  # after FixDtypes and the casts of inputs
     reference: Program  # after the casts of outputs too
-    final: Program
+    final: Program  # what is compiled
+    stated: Callable[[], Program]  # builds it with every rounding that another target makes
     narrowed: Narrowed
     options: Options
 
@@ -62,8 +66,13 @@ def run_passes(program: Program, options: Options) -> Outcome:
         warn(f"params has no effect, since it names none of the inputs {names}", UserWarning)
     prepared = keep_round_trips(prepared, options.narrowing) if options.narrowing else prepared
     reference = cast_outputs(prepared, options.output_spec).only(entry)
-    narrowed = narrow(prepared, options)
-    final = widen_ops(cast_outputs(narrowed.program, options.output_spec)).only(entry)
+    narrowed = narrow(Subject(prepared), options, measures=True)
+
+    def finished(build: Callable[[], Program]) -> Program:
+        return widen_ops(cast_outputs(build(), options.output_spec)).only(entry)
+
+    stated = functools.cache(functools.partial(finished, narrowed.stated))
+    final = finished(narrowed.for_our_kernels) if narrowed.for_our_kernels else stated()
     prepared = prepared.only(entry)
     for name, old, new in zip(final.output_names, prepared.main.outputs, final.main.outputs):
         found = narrowed.decisions.get(old)
@@ -75,7 +84,7 @@ def run_passes(program: Program, options: Options) -> Outcome:
         ):
             warn(f"The output {name!r} may reach {found.range.peak:.3g}, past float16's limit")
     return Outcome(
-        program.only(entry), prepared, reference, final, narrowed.only(prepared), options
+        program.only(entry), prepared, reference, final, stated, narrowed.only(prepared), options
     )
 
 

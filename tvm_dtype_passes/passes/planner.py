@@ -1,138 +1,223 @@
-"""The one planner: it chooses each tensor's dtype, and how each product gets its operands."""
+"""The one planner: it gathers the evidence, asks the solver, and measures what its answer does."""
 
+import contextlib
 import fnmatch
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from .. import dtypes
 from ..analysis import budget
+from ..analysis.caches import aliases
 from ..analysis.calibration import Observations, calibrate
+from ..analysis.facts import analyse
 from ..analysis.intervals import Interval
-from ..analysis.proofs import Proofs
 from ..analysis.propagation import as_rounded
-from ..analysis.rescaling import Factors
-from ..analysis.sharing import with_shared_dtypes
+from ..analysis.seeded_feeds import is_quick_to_run, seeded_feeds
+from ..analysis.solver.assign import solve
+from ..analysis.solver.problem import WIDE, Mode, Problem, Solution, Support
 from ..analysis.trials import Trials
-from ..analysis.verdicts import Decision, decide
-from ..backends.opaque import OpaqueRunner
 from ..errors import Error, listing
-from ..formats import BFLOAT16, Narrowing
+from ..formats import Narrowing
 from ..graph import dims
 from ..graph.casts import op_of
-from ..graph.program import Node, Program, Value
-from ..reference.interpreter import Interpreter
+from ..graph.program import NARROWED, PRECISION, Program, Value
+from ..graph.shelf import collect_if_shelved
+from .applying import plan_for
+from .fixed_ports import ports_of
 from .options import Options
 from .samples import inputs_by_entry
-from .scaling import Scaling, find_scalings, replaced_weights, rescaled_parameters
+from .subject import Subject
 
-RESCALED = "a weight, stored under powers of two"
+BUDGET_ON_SAMPLES, BUDGET_ON_A_SEEDED_FEED = 0.01, 0.05  # for a float32 source, by default
 
 
 class Choice(NamedTuple):
-    """
-    remade: the constants, and their views, of which only rescaled copies are left.
-    factors: by name, those of the parameters that are rescaled.
-    """
-
-    decisions: dict[Value, Decision]
-    scalings: dict[Node, Scaling]
-    remade: set[Value]
-    factors: dict[str, Factors]
+    problem: Problem
+    solution: Solution
 
 
 class Planner:
-    """measures: whether to keep the samples, so that `error_of` can run a plan on them."""
+    """fixed: the inputs and outputs of the subject that keep their dtypes.
+
+    measures: whether the caller wants the error on the samples, even without a budget.
+    """
 
     def __init__(
-        self, program: Program, options: Options, narrowing: Narrowing, measures: bool
+        self,
+        subject: Subject,
+        options: Options,
+        narrowing: Narrowing,
+        fixed: Mapping[Hashable, str],
+        measures: bool,
     ) -> None:
-        self.program, self.options, self.narrowing = program, options, narrowing
-        self.ranges = ranges_by_value(program, options.ranges)
-        self.kept = dict.fromkeys(_matching(program, options.patterns), "keep_float32 matches it")
-        self.is_cautious = dtypes.is_one_of(options.unproven, "float32")
-        is_measured = options.samples is not None and (measures or options.max_error is not None)
+        self.subject, self.options, self.narrowing = subject, options, narrowing
+        self.mode, meaning = options.mode, subject.meaning
+        self.ranges = ranges_by_value(meaning, options.ranges)
+        self.kept = dict.fromkeys(_matching(meaning, options.patterns), "keep_float32 matches it")
+        self.budget = options.max_error or self._default_budget()
+        is_measured = options.samples is not None and (measures or self.budget)
         self.trials = Trials() if is_measured else None
-        # This plan proves underflow harmless. In a float32 source some weights always underflow,
-        # and the search for them would take dozens of runs, to find less harm than rounding does.
-        seeks_underflow = not (self.is_cautious and "float32" in narrowing.sources)
-        self.seen = observed(program, options, narrowing, seeks_underflow, self.trials)
-        self.proofs = Proofs(program, self.ranges, narrowing)
+        self.seen = observed(subject, options, narrowing, self.trials)
+        self.counts = self.seen.counts if self.seen else self._run_a_seeded_feed()
+        self._constants: dict[Any, Value] = {}  # that any of its plans has converted
+        self.problem = self._problem(self.mode, fixed)
+        self._fixed = fixed
+
+    def _default_budget(self) -> float | None:
+        is_float32 = any(value.dtype == "float32" for value in self.subject.meaning.values())
+        if self.options.precision != "mixed" or not is_float32:
+            return None
+        return BUDGET_ON_A_SEEDED_FEED if self.options.samples is None else BUDGET_ON_SAMPLES
+
+    def _run_a_seeded_feed(self) -> dict[Value, int]:
+        """It stands in for samples in the measurement, and nowhere else."""
+        program, trials = self.subject.meaning, Trials()
+        if self.budget and is_quick_to_run(program):
+            with contextlib.suppress(Error):  # random numbers may make no sense to the model
+                feeds = {
+                    name: seeded_feeds(program.only(name), self.options.ranges)
+                    for name in program.entries
+                }
+                inputs = {name: list(arrays.values()) for name, arrays in feeds.items()}
+                interpreter = self.subject.interpreter(self.narrowing.unrounded)
+                counts = calibrate(interpreter, [inputs], lambda sample: sample, trials).counts
+                self.trials = trials
+                return counts
+        return {}
+
+    def _problem(self, mode: Mode, fixed: Mapping[Hashable, str]) -> Problem:
+        subject, program, fixed = self.subject, self.subject.program, dict(fixed)
+        kept = {own for port in fixed if isinstance(port, Value) for own in subject.values_of(port)}
+        seen, trusts = self.seen or Observations(), mode is not Mode.PROVED
+        facts, caches = analyse(subject.meaning, self.ranges, self.narrowing, seen, trusts, kept)
+        ports = ports_of(program)
+        port_of = {own: value for value in ports.values() for own in subject.values_of(value)}
+        pairs = [*aliases(subject.meaning), *((c.read[0], v) for c in caches for v in c.written)]
+        same = [(port_of.get(a, a), port_of.get(b, b)) for a, b in pairs]
+        cached = {port_of.get(value) for cache in caches for value in (*cache.read, *cache.written)}
+        for port, value in ports.items() if mode is not Mode.NARROW_ONLY else ():
+            if (
+                value.dtype == "float32"
+                and value.dtype in self.narrowing.sources
+                and value not in cached
+            ):
+                fixed[port] = value.dtype
+        support = subject.support(mode)
+        return Problem(
+            program, subject.facts(facts, mode), self.narrowing, mode, support, {}, fixed, same
+        )
 
     def choose(self, widened: Mapping[Value, str] = {}) -> Choice:
-        program, proofs, kept = self.program, self.proofs, {**widened, **self.kept}
-        decisions = decide(program, proofs, self.seen, kept, dtypes.parse(self.options.unproven))
-        decisions = with_shared_dtypes(program, decisions)
-        scalings = find_scalings(program, proofs, decisions) if self.is_cautious else {}
-        # Rescaled constants are made anew. Rescaled parameters, and their views, are just float16.
-        rescaled = replaced_weights(program, scalings) & decisions.keys()
-        factors, parameters = rescaled_parameters(program, scalings, rescaled)
-        for value in rescaled | parameters:
-            decisions[value] = Decision("float16", "proved", RESCALED, proofs.extent(value))
-        return Choice(decisions, scalings, rescaled - parameters, factors)
+        """widened: the values of the subject's meaning that a budget keeps float32."""
+        reasons, values = {**widened, **self.kept}, self.subject.program.values()
+        pairs = ((value, own) for value in values for own in self.subject.values_of(value))
+        kept = {value: reasons[own] for value, own in pairs if own in reasons} if reasons else {}
+        problem = self.problem._replace(kept=kept)
+        return Choice(problem, solve(problem))
 
-    def within_budget(self, build: Callable[[Choice], Program]) -> tuple[Choice, float | None]:
-        """The choice that meets `max_error`, if there is a budget, and its error on the samples.
+    def for_another_target(self, choice: Choice, support: Support) -> Choice:
+        """With the same boundary and the same stored weights."""
+        stored = {value: held for value, held in choice.solution.held.items() if value.is_known}
+        problem = choice.problem._replace(support=support, stored=stored)
+        return Choice(problem, solve(problem))
 
-        build: gives the program that a choice leads to.
+    def build(self, choice: Choice) -> Program:
+        collect_if_shelved(self.subject.program)
+        plan, program = plan_for(*choice, self._constants), self.subject.program
+        for entry in program.entries if self.options.precision else ():
+            plan.attributes.setdefault(entry, {})[PRECISION] = self.options.precision
+        for entry in (
+            program.entries if _only_roundable_products_have_narrow_weights(choice) else ()
+        ):
+            plan.attributes.setdefault(entry, {})[NARROWED] = "1"
+        return plan.rebuild(program)
+
+    def within_budget(self, finish: Callable[[Program], Program]) -> tuple[Choice, float | None]:
+        """The choice that meets the budget, if there is one, and its error where that is measured.
+
+        finish: gives a planned program the outputs that the user asked for.
         """
-        first, trials, seen = self.choose(), self.trials, self.seen
-        if trials is None or seen is None:
+        first, trials, is_required = self.choose(), self.trials, self.options.max_error is not None
+        if trials is None:
             return first, None
 
-        def error_of(widened: budget.Widened) -> float:
-            program = build(self.choose(widened) if widened else first)
+        @functools.cache
+        def measured(widened: tuple[tuple[Value, str], ...]) -> float:
+            result = self.subject.after(
+                finish(self.build(self.choose(dict(widened)) if widened else first))
+            )
             try:
-                return trials.error_as_stated(program, OpaqueRunner(program))
+                return trials.error_as_stated(result.interpreter(), with_integers=is_required)
             except Error:  # an infinity became an index
-                return float("inf")
+                return math.inf
 
-        if self.options.max_error is None:
+        def error_of(widened: budget.Widened) -> float:
+            return measured(tuple(widened.items()))
+
+        if self.budget is None:
             return first, error_of({})
-        wide = Interpreter(
-            self.program, OpaqueRunner(self.program), unrounded=self.narrowing.unrounded
-        )
+        wide = self.subject.interpreter(self.narrowing.unrounded)
 
         def harm_of(values: set[Value]) -> float:
-            return trials.error_of(budget.rounding(wide, values, self.narrowing.target.bits))
+            return trials.error_of(
+                budget.rounding(wide, values, self.narrowing.target.bits), is_required
+            )
 
-        sizes = {
-            v: dims.size(v.shape) if v.is_known else seen.sizes.get(v, 0) for v in _rounded(first)
-        }
-        widened, error = budget.widened_for(
-            self.options.max_error, self.program, sizes, harm_of, error_of
-        )
+        rounded = (own for value in _rounded(first) for own in self.subject.values_of(value))
+        sizes = {v: dims.size(v.shape) if v.is_known else self.counts.get(v, 0) for v in rounded}
+        try:
+            widened, error = budget.widened_for(
+                self.budget, self.subject.meaning, sizes, harm_of, error_of
+            )
+        except Error:  # not even float32 meets it
+            if is_required:
+                raise
+            return first, error_of({})
         return self.choose(widened) if widened else first, error
 
     def narrowable(self, choice: Choice) -> int | None:
         """How many more tensors `unproven="float16"` would narrow, if samples show that."""
-        if not (self.seen and self.is_cautious) or self.narrowing.target.has_full_range:
+        if not (self.seen and self.mode is Mode.PROVED) or self.narrowing.target.has_full_range:
             return None
-        at_a_risk = decide(self.program, self.proofs, self.seen, self.kept, "float16")
-        wide = (value for value, found in choice.decisions.items() if found.dtype == "float32")
-        return sum(at_a_risk[value].dtype == "float16" for value in wide)
+        problem = self._problem(Mode.SAMPLED, self._fixed)._replace(kept=choice.problem.kept)
+        trusting = solve(problem).decisions
+        wide = (
+            value for value, found in choice.solution.decisions.items() if found.dtype == "float32"
+        )
+        return sum(trusting[value].dtype != "float32" for value in wide)
+
+
+def _only_roundable_products_have_narrow_weights(choice: Choice) -> bool:
+    """Then our kernels can tell by its weight whether a product may round its operands."""
+    problem, solution = choice
+    for node in (node for node in problem.program.walk() if node.kind == "product"):
+        if node not in solution.steps and any(value.dtype == "float32" for value in node.inputs):
+            return False
+        weights = (v for v in node.inputs if v in solution.held and v in problem.facts)
+        is_narrow = (solution.held[v] != WIDE for v in weights if problem.facts[v].is_constant)
+        if node in solution.exact_products and any(is_narrow):
+            return False
+    return any(node.kind == "product" for node in solution.steps)
 
 
 def _rounded(choice: Choice) -> list[Value]:
-    narrow = (node for node, scaling in choice.scalings.items() if scaling.dtype != "float32")
-    operands = {value for node in narrow if node.kind == "product" for value in node.inputs}
-    return [v for v, found in choice.decisions.items() if found.dtype != "float32" or v in operands]
+    steps, decisions = choice.solution.steps, choice.solution.decisions
+    narrow = (node for node, step in steps.items() if node.kind == "product" and step.is_narrow)
+    operands = {value for node in narrow for value in node.inputs}
+    return [v for v, found in decisions.items() if found.dtype != "float32" or v in operands]
 
 
 def observed(
-    program: Program,
-    options: Options,
-    narrowing: Narrowing,
-    seeks_underflow: bool,
-    trials: Trials | None = None,
+    subject: Subject, options: Options, narrowing: Narrowing, trials: Trials | None = None
 ) -> Observations | None:
     """What the samples show, if there are any."""
     if options.samples is None:
         return None
+    program = subject.meaning
     as_inputs = functools.partial(inputs_by_entry, program, stated_ranges(program, options))
-    if not seeks_underflow:  # with every range for its target, calibration looks for none
-        narrowing = narrowing._replace(target=BFLOAT16)
-    return calibrate(program, options.samples, as_inputs, OpaqueRunner(program), narrowing, trials)
+    return calibrate(subject.interpreter(narrowing.unrounded), options.samples, as_inputs, trials)
 
 
 def stated_ranges(program: Program, options: Options) -> dict[str, Interval]:

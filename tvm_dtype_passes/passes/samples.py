@@ -50,7 +50,12 @@ def inputs_by_entry(
 
 
 def _arranged(graph: Graph, feeds: Any, ranges: Mapping[str, Interval]) -> list[np.ndarray]:
-    """An object, such as a cache, starts empty."""
+    """An object is taken as it comes, as strings are, or else starts empty, as a cache does."""
     tensors = [value for value in graph.fed if value.dtype != OBJECT]
+    names = {value.name for value in graph.fed if value.dtype == OBJECT}
+    objects = {name: feeds[name] for name in names if isinstance(feeds, Mapping) and name in feeds}
+    feeds = {name: x for name, x in feeds.items() if name not in objects} if objects else feeds
     arrays = dict(zip(tensors, arrange(tensors, feeds, rounded=False, ranges=ranges)))
-    return [arrays.get(value, np.empty(0)) for value in graph.fed]
+    return [
+        arrays[v] if v in arrays else np.asarray(objects.get(v.name, ()), object) for v in graph.fed
+    ]

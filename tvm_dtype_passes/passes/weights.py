@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 
 from .. import dtypes, tvm_ir
-from ..analysis.rescaling import Factors
+from ..analysis.factors import Factors
 from ..errors import Error, listing, require
 from ..feeds import as_array
 from ..graph.input_names import named_inputs

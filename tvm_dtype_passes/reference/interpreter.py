@@ -63,7 +63,9 @@ class Interpreter:
     def _call(self, graph: Graph, inputs: Sequence[np.ndarray]) -> _Frame:
         arrays: dict[Value, np.ndarray] = {}
         sizes: Sizes = {}
-        self._store(graph.fed, inputs, arrays, sizes)
+        # An empty input, such as a first step's unused cache, need not agree with the others.
+        fed = sorted(zip(graph.fed, inputs, strict=True), key=lambda pair: not pair[1].size)
+        self._store([value for value, _ in fed], [array for _, array in fed], arrays, sizes)
         return (yield from self._run(graph, arrays, sizes))
 
     def _run(self, graph: Graph, arrays: dict[Value, np.ndarray], sizes: Sizes) -> _Frame:
@@ -104,7 +106,8 @@ class Interpreter:
             raise Error(f"{node} has no NumPy kernel")
         is_explicit_cast = node.op == "cast" and not node.is_our_cast
         if self.rounded or (is_explicit_cast and node.output.dtype not in self.unrounded):
-            return [dtypes.convert(array, v.dtype) for array, v in zip(results, node.outputs)]
+            typed = zip(results, node.outputs)
+            return [x if v.dtype == OBJECT else dtypes.convert(x, v.dtype) for x, v in typed]
         return results
 
     def _store(

@@ -131,9 +131,8 @@ def _extreme(function: Callable[..., Array], end: int) -> Callable[..., Array]:
     return kernel
 
 
-def _scale_of(x: Array, axes: Axes, keepdims: bool, top: float) -> Array:
-    least = dtypes.smallest_normal("float32") * top
-    peak = np.abs(x).max(axes, keepdims=keepdims, initial=least, where=np.isfinite(x))
+def _scale_of(x: Array, axes: Axes, keepdims: bool, top: float, least: float, **_: Any) -> Array:
+    peak = np.abs(x).max(axes, keepdims=keepdims, initial=2 * least * top, where=np.isfinite(x))
     return np.exp2(np.floor(np.log2(peak))) / top
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.verdicts import Tensor
 from ..errors import Error, printable
 from ..formats import FLOAT16
+from .tensors import Tensor
 
 _EDGE = 1e7  # a mask's -3e38 is drawn this far, so that it does not flatten the rest
 # Cool for float16 and warm for float32.

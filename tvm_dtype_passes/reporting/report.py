@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..analysis.verdicts import Tensor
 from ..graph.casts import op_of
 from ..passes.advice import overflow_advice
 from ..passes.narrowing import Narrowed, Product
 from ..passes.pipeline import Outcome
 from .display import Block, Displayed, Table
 from .plot import plot
+from .tensors import Tensor
 
 _MOST_EXCEPTIONS = 12
 

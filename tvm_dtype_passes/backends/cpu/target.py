@@ -60,6 +60,13 @@ def parse_target(target: Any) -> Target:
     return parsed
 
 
+def is_a_cpu(target: Any) -> bool:
+    try:
+        return bool(Target(target).kind.name == "llvm")
+    except Exception as error:
+        raise Error(f"bad target {target!r}: {last_line(error)}") from error
+
+
 def why_foreign(target: Target) -> str | None:
     """Why this machine can't run code for `target`, or None if it can."""
     if platforms := differing_platforms(target):

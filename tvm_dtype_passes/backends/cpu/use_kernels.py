@@ -38,7 +38,6 @@ from .fusion.rules import has_rule
 from .fusion.scans import Scan, with_scans
 from .fusion.tiles import Cpu
 from .fusion.unguarding import with_needed_guards, without_guards
-from .fusion.unscaling import without_scales
 from .target import vector_unit
 
 _NUMBERS = itertools.count()  # a module may get kernels more than once
@@ -58,7 +57,7 @@ def with_kernels(program: Program, target: Any, calls: Calls) -> Any:
     """The program as a module that tests its feeds and calls our kernels."""
     caller = _Caller(vector_unit(target), calls)
     mark_narrow_products(program)
-    program = without_scales(with_ranges_required(program))
+    program = with_ranges_required(program)
     program = with_scans(program, functools.partial(launches_of, cpu=caller.cpu), caller.scan)
     program = _in_simple_ops(program, tests_inputs=not KNOWS_RESULT_SIZES)
     fused = fuse(program, caller.cpu, caller.kernel, caller.checks, _keep)

@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ... import dtypes
 from ...errors import Error, require
+from .graphs import from_proto
 
 _LFS_POINTER = b"version https://git-lfs"
 _ZIP_ARCHIVE = b"PK\x03\x04"
@@ -55,7 +56,7 @@ def deserialized(proto: onnx.ModelProto) -> Any:
     for message in _messages(proto):
         _require_intact(message)
     try:
-        model = onnx_ir.from_proto(proto)
+        model = from_proto(proto)
         for graph in model.graph, *model.functions.values():
             graph.sort()
         model.clone()  # fails on a tensor that nothing defines

@@ -20,7 +20,7 @@ from ...graph.builder import Builder, coming_from, constant, current
 from ...graph.casts import cast
 from ...graph.indexing import with_simple_sizes
 from ...graph.input_shapes import Shapes
-from ...graph.program import Graph, Program, Source, Value, name_values
+from ...graph.program import OBJECT, Graph, Program, Source, Value, name_values
 from ...graph.room import require_room_for_results
 from ...lowering.empty_tensors import without_empty_ops
 from . import other_domains, schemas
@@ -32,7 +32,7 @@ from .folding import fold
 from .interface import checked_output, model_inputs, unique_names
 from .mixed_floats import convert_mixed
 from .ordering import check_nesting, in_order, names_read_by
-from .tracing import UNKNOWN, Trace
+from .tracing import Imported, Trace
 from .unsupported import listing_unsupported
 
 # These turn a constant of float8, int4 and the like into a dtype that TVM has.
@@ -50,6 +50,8 @@ def import_model(
     """weights: named constants that the model reads and does not hold."""
     if not model.graph.output:
         raise Error("the model has no graph with outputs; it is truncated, or not an ONNX model")
+    if trace:
+        trace.model = model
     names = unique_names(model.graph.output, "output")
     local_functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     scope = _Scope(path, local_functions, opset_of(model), trace)
@@ -58,13 +60,15 @@ def import_model(
         limited_expansion(model.graph, local_functions),
         Builder() as builder,
     ):
-        inputs = model_inputs(model.graph, shapes)
+        inputs = model_inputs(model.graph, shapes, is_lenient=bool(trace))
         outputs = scope.run_graph(model.graph, {x.name: x for x in (*weights, *inputs)})
-        known = [at for at, output in enumerate(outputs) if output is not UNKNOWN]
-        outputs = [checked_output(model.graph.output[at], outputs[at]) for at in known]
+        outputs = [
+            checked_output(info, x, is_lenient=bool(trace))
+            for info, x in zip(model.graph.output, outputs)
+        ]
     main = builder.finish(inputs, outputs)
     functions = _reachable({**scope.functions, "main": main})
-    program = name_values(Program(functions, [names[at] for at in known]))
+    program = name_values(Program(functions, names))
     if trace:
         trace.settle(program)
     return without_empty_ops(program)
@@ -99,12 +103,14 @@ class _Scope:
         if graph.sparse_initializer:
             name = graph.sparse_initializer[0].values.name
             raise Error(f"the tensor {name!r} is sparse, which is not supported")
-        constants = {
-            tensor.name: constant(load_tensor(tensor, self.path), name=str(tensor.name))
-            for tensor in graph.initializer
-        }
+        constants = {tensor.name: self._constant(tensor) for tensor in graph.initializer}
         inner = replace(self, values=self.values.new_child({**constants, **arguments}))
         return inner._run(graph.node, [info.name for info in graph.output])
+
+    def _constant(self, tensor: onnx.TensorProto) -> Value:
+        if self.trace and tensor.data_type == onnx.TensorProto.STRING:
+            return Value(OBJECT, (), str(tensor.name), onnx.numpy_helper.to_array(tensor))
+        return constant(load_tensor(tensor, self.path), name=str(tensor.name))
 
     def _run_subgraph(self, graph: onnx.GraphProto, *arguments: Any) -> list[Any]:
         names = [info.name for info in graph.input]
@@ -167,11 +173,11 @@ class _Scope:
         if self.trace is None:
             return self._convert(node, operands)
         try:
-            is_typed = all(operand is not UNKNOWN for operand in operands)
+            is_typed = not any(isinstance(x, Value) and x.dtype == OBJECT for x in operands)
             require(is_typed, "the file gives no type and shape for one of its inputs")
             return self._convert(node, operands)
         except Exception as error:  # as in `_run`
-            read = [self.values.get(name) for name in sorted(names_read_by(node))]
+            read = {name: self.values.get(name) for name in sorted(names_read_by(node))}
             return self.trace.leave(node, read, f"{_describe(node, [])}: {error}")
 
     def _convert(self, node: onnx.NodeProto, operands: list[Any]) -> Sequence[Any]:
@@ -191,7 +197,7 @@ class _Scope:
         require_room_for_results(current().nodes[start:])
         fold(current().nodes[start:])
         if self.trace:
-            self.trace.note(node, current().nodes[start:])
+            self.trace.note(node, Imported(operands, current().nodes[start:], results))
         return results
 
     def _convert_by_schema(

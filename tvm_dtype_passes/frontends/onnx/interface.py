@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import onnx
 
+from ... import dtypes
 from ...errors import Error
 from ...graph import dims
+from ...graph.builder import constant, op
 from ...graph.dims import Dim, Shape
 from ...graph.input_shapes import Shapes, fixed_sizes, wanted_shapes
-from ...graph.program import Value
+from ...graph.program import OBJECT, Value
 from ...graph.room import require_room
 from .files import check_dtype, element_type
 from .mixed_floats import as_declared
@@ -21,8 +24,14 @@ def unique_names(infos: Iterable[onnx.ValueInfoProto], role: str) -> list[str]:
     return names
 
 
-def checked_output(info: onnx.ValueInfoProto, output: object) -> Value:
+def checked_output(info: onnx.ValueInfoProto, output: object, is_lenient: bool) -> Value:
+    """is_lenient: what TVM cannot hold is an object, since nothing is to be compiled."""
     owner = f"the output {info.name!r}"
+    if is_lenient and isinstance(output, list):  # what is returned of a sequence is its elements
+        flat = [op.reshape(x, shape=(dims.size(x.shape),)) for x in output]
+        return op.concat(*flat, axis=0) if flat else constant(np.zeros(0, "float32"))
+    if is_lenient and (not isinstance(output, Value) or output.dtype not in dtypes.ALL):
+        return output if isinstance(output, Value) else constant(np.zeros(0, "float32"))
     if not isinstance(output, Value):
         raise Error(f"{owner} must be a tensor, not a sequence or an optional")
     check_dtype(output.dtype, owner)
@@ -35,13 +44,22 @@ def checked_output(info: onnx.ValueInfoProto, output: object) -> Value:
     return result
 
 
-def model_inputs(graph: onnx.GraphProto, shapes: Shapes | None) -> list[Value]:
+def model_inputs(graph: onnx.GraphProto, shapes: Shapes | None, is_lenient: bool) -> list[Value]:
     constants = {tensor.name for tensor in graph.initializer}
     infos = [info for info in graph.input if info.name not in constants]
     unique_names(infos, "input")
     declared = {i.name: tuple(map(_dimension, i.type.tensor_type.shape.dim)) for i in infos}
     wanted, named = wanted_shapes(shapes, declared.items())
-    inputs = [declared_value(info, wanted.get(info.name)) for info in infos]
+
+    def declared_input(info: onnx.ValueInfoProto) -> Value:
+        try:
+            return declared_value(info, wanted.get(info.name))
+        except Error:
+            if not is_lenient:
+                raise
+            return Value(OBJECT, (), info.name)
+
+    inputs = list(map(declared_input, infos))
     fixed = fixed_sizes(inputs, wanted, named)
     inputs = [Value(x.dtype, dims.substitute(x.shape, fixed), x.name) for x in inputs]
     for value in inputs:

@@ -14,8 +14,8 @@ from onnx.reference import ReferenceEvaluator
 
 from ...errors import require
 from ...graph.program import Node, Runtime
-from .editing.widening import widen_but_round
 from .files import load_for_editing
+from .widening import widen
 
 Feeds = dict[str, np.ndarray]
 
@@ -28,7 +28,7 @@ def runtimes_of(source: Path | onnx.ModelProto) -> tuple[Runtime, ...]:
     def run(execute: Callable[[Path, Feeds], Any], feeds: Feeds, unrounded: list[Node]) -> Any:
         require(_stamp(source) == stamp, "the file has changed since it was compiled")
         model = load_for_editing(source)
-        widen_but_round(model, {node.source.name for node in unrounded if node.source})
+        widen(model, {node.source.name for node in unrounded if node.source})
         for node in model.graph.all_nodes():
             node.attributes.pop("accuracy_level", None)  # it lets MatMulNBits round to 8 bits
             is_sliding = node.attributes.get_int("sliding_window_cache")
@@ -47,12 +47,17 @@ def _stamp(source: Path | onnx.ModelProto) -> int | None:
 
 def _onnx_runtime(path: Path, feeds: Feeds) -> Any:
     require(importlib.util.find_spec("onnxruntime"), "the extra `check` installs it")
+    return session_for(path).run(None, feeds)
+
+
+def session_for(model: Path | bytes) -> Any:
+    """ONNX Runtime on the CPU, with the graph as it is written."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(None, feeds)
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _onnx_reference(path: Path, feeds: Feeds) -> Any:

@@ -1,17 +1,19 @@
 """Notes, during an import, what each tensor of the file became, so that a plan can be led back."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
+from ... import dtypes
 from ...errors import Error
 from ...graph.builder import append
-from ...graph.program import Node, Program, Value, reachable
+from ...graph.casts import copied_operand
+from ...graph.program import OBJECT, Node, Program, Value, reachable
 from .interface import declared_value
-
-UNKNOWN = object()  # the result of a node that was left, where the file does not give its type
 
 
 @dataclass
@@ -21,75 +23,122 @@ class Tensor:
     names: those of the program's values that hold it, or a rearranged copy of it.
     products: the names of the results of the products that its node became.
     is_computed_with: whether the import has folded arithmetic on it.
+    is_container: whether it is a sequence, whose elements `values` are.
     """
 
     values: list[Value] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     products: set[str] = field(default_factory=set)
     is_computed_with: bool = False
+    is_container: bool = False
 
-    @property
-    def dtypes(self) -> set[str]:
-        return {value.dtype for value in self.values}
 
-    @property
-    def rank(self) -> int | None:
-        ranks = {value.rank for value in self.values}
-        return ranks.pop() if len(ranks) == 1 else None
+class Imported(NamedTuple):
+    """The nodes that one node of the file became, with what it took and gave."""
+
+    operands: Sequence[Any]
+    nodes: Sequence[Node]
+    results: Sequence[Any]
+
+
+class Left(NamedTuple):
+    """A node that could not be imported, with all that another runtime needs to run it.
+
+    inputs: the names that it reads, each with its number of elements if it is a sequence.
+    """
+
+    node: onnx.NodeProto
+    cause: str
+    inputs: dict[str, int | None]
+    opsets: Sequence[onnx.OperatorSetIdProto]
+    functions: Sequence[onnx.FunctionProto]
 
 
 @dataclass
 class Trace:
     """With a trace, a node that cannot be imported becomes opaque, and the import goes on.
 
+    A node is known by the name of its first result.
+
     declared: the types that the file gives, or that ONNX infers.
-    left: by the name of its first result, each such node with the cause.
+    left: each node that could not be imported, with the cause.
+    imported: what each other node became, at its first call.
+    inner: the names of the values inside each node that are no tensor of the file.
     """
 
     declared: Mapping[str, onnx.ValueInfoProto]
+    model: onnx.ModelProto = field(default_factory=onnx.ModelProto)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
+    imported: dict[str, Imported] = field(default_factory=dict)
+    inner: dict[str, set[str]] = field(default_factory=dict)
     _emitted: dict[str, list[Node]] = field(default_factory=dict)
+    _reshaped: dict[Value, list[Value]] = field(default_factory=dict)
 
     def bind(self, name: str, result: Any) -> None:
-        if isinstance(result, Value):
-            self.tensors.setdefault(name, Tensor()).values.append(result)
+        tensor = self.tensors.setdefault(name, Tensor(is_container=not isinstance(result, Value)))
+        tensor.values += [result] if isinstance(result, Value) else result or []
 
-    def note(self, node: onnx.NodeProto, emitted: Iterable[Node]) -> None:
-        self._emitted.setdefault(first_result(node.output), []).extend(emitted)
+    def note(self, node: onnx.NodeProto, imported: Imported) -> None:
+        key = first_result(node.output)
+        results = [result for name, result in zip(node.output, imported.results) if name]
+        nodes = list(map(copy.copy, imported.nodes))  # a loop will replace their operands
+        self.imported.setdefault(key, Imported(imported.operands, nodes, results))
+        self._emitted.setdefault(key, []).extend(imported.nodes)
+        # A constant is reshaped without a node, into a view of its array.
+        given = [x for x in imported.operands if isinstance(x, Value) and x.constant is not None]
+        for value in (*(v for n in imported.nodes for v in n.inputs), *results) if given else ():
+            if isinstance(value, Value) and value.constant is not None and value not in given:
+                for x in (x for x in given if np.may_share_memory(x.array(), value.constant)):
+                    self._reshaped.setdefault(x, []).append(value)
 
-    def leave(self, node: onnx.NodeProto, operands: Sequence[Any], cause: str) -> list[Any]:
-        """The results of an opaque node that stands for this one."""
+    def leave(
+        self, node: onnx.NodeProto, read: Mapping[str, Any], cause: str
+    ) -> list[Value | None]:
+        """The results of an opaque node that stands for this one, which reads these names."""
         self.left.setdefault(first_result(node.output), cause)
-        results = [self._declared(name) for name in node.output]
-        inputs, outputs = ([x for x in xs if isinstance(x, Value)] for xs in (operands, results))
-        if inputs or outputs:
-            stand_in = outputs or [Value("bool", ())]
-            append(Node(f"onnx.{node.op_type}", inputs, stand_in, pinned=True, pure=False))
+        counts = {
+            name: len(x) if isinstance(x, list) else None
+            for name, x in read.items()
+            if x is not None
+        }
+        inputs = [
+            v
+            for name, count in counts.items()
+            for v in ([read[name]] if count is None else read[name])
+        ]
+        results = [self._declared(name) if name else None for name in node.output]
+        left = Left(node, cause, counts, self.model.opset_import, self.model.functions)
+        outputs = [value for value in results if value is not None]
+        append(Node(f"onnx.{node.op_type}", inputs, outputs, origin=left, pinned=True, pure=False))
         return results
 
-    def _declared(self, name: str) -> Any:
+    def _declared(self, name: str) -> Value:
+        """An object, where the file gives no type and rank, or one that TVM cannot hold."""
         try:
             return declared_value(self.declared[name], None)
         except (Error, KeyError):
-            return UNKNOWN
+            return Value(OBJECT, ())
 
     def settle(self, program: Program) -> None:
         """Once the values have their names."""
         emitted = (node for nodes in self._emitted.values() for node in nodes)
         folded = [n for n in emitted if n.outputs and n.output.constant is not None]
-        copies: dict[Value, list[Value]] = {}
-        for node in (node for node in folded if node.kind == "move"):
-            for value in node.data:
+        copies = self._reshaped
+        copying = {
+            node for node in folded if node.kind == "move" or copied_operand(node) is not None
+        }
+        for node in copying:
+            for value in node.data or node.inputs:
                 copies.setdefault(value, []).extend(node.outputs)
-        steps = [(copy, value) for value in copies for copy in copies[value]]
-        used = reachable((v for n in folded if n.kind != "move" for v in n.inputs), steps)
+        steps = [(x, value) for value in copies for x in copies[value]]
+        used = reachable((v for n in folded if n not in copying for v in n.inputs), steps)
         live = set(program.values())
         for name, tensor in self.tensors.items():
             found = dict.fromkeys(tensor.values)
             pending = list(found)
             while pending:
-                new = [copy for copy in copies.get(pending.pop(), ()) if copy not in found]
+                new = [x for x in copies.get(pending.pop(), ()) if x not in found]
                 found.update(dict.fromkeys(new))
                 pending += new
             tensor.names = {value.name for value in found if value in live}
@@ -98,6 +147,14 @@ class Trace:
             )
             tensor.products = {value.name for value in results if value in live}
             tensor.is_computed_with = any(value in used for value in tensor.values)
+        bound = {value for tensor in self.tensors.values() for value in tensor.values}
+        for key, nodes in self._emitted.items():
+            results = (
+                value for node in nodes for value in node.outputs if dtypes.is_float(value.dtype)
+            )
+            self.inner[key] = {
+                value.name for value in results if value in live and value not in bound
+            }
         self._emitted.clear()
 
 

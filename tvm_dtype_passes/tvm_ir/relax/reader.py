@@ -21,6 +21,7 @@ from ...graph.program import (
     name_values,
     output_names,
 )
+from ...graph.signatures import Trait
 from .. import version
 from ..reading import (
     Attrs,
@@ -139,7 +140,7 @@ class _Reader:
             return self._match(self._tensors(self._expr(expr, expr.ty, name)), ty, name)
         found = self._expr(expr, ty, name)
         is_alias = isinstance(expr, relax.Var) and isinstance(found, Value)
-        if is_alias and not in_dataflow and found.dtype == "bfloat16":
+        if is_alias and not in_dataflow and _may_need_a_barrier(found):
             return op.barrier(found)
         return found
 
@@ -267,3 +268,9 @@ def _global_name(expr: Any) -> str:
     if isinstance(expr, relax.ExternFunc):
         return str(expr.global_symbol)
     return expr.name_hint if isinstance(expr, tvm.ir.GlobalVar) else ""
+
+
+def _may_need_a_barrier(value: Value) -> bool:
+    """Whether an alias of it may be one of ours, which keeps it out of a fused kernel."""
+    node = value.producer
+    return value.dtype == "bfloat16" or bool(node and (node.op == "max" or node.has(Trait.POOL)))

@@ -39,18 +39,26 @@ _tables: WeakKeyDictionary[Value, dict[object, Value | None]] = WeakKeyDictionar
 
 
 def mark_narrow_products(program: Program) -> None:
-    """Note on each product whether a plan has rounded both its operands to 16 bits."""
+    """Notes on each product whether it may round its operands, as a 16-bit weight shows."""
     if any(NARROWED in graph.attributes for graph in program.entry_graphs()):
         for node in program.walk():
-            node.has_rounded_operands = node.kind == "product" and all(map(_is_half, node.inputs))
+            node.has_rounded_operands = node.kind == "product" and any(
+                map(_is_a_half_weight, node.inputs)
+            )
 
 
-def _is_half(value: Value) -> bool:
+def _is_a_half_weight(value: Value) -> bool:
     while value.dtype == "float32" and (node := value.producer):
         if node.op != "cast" and not node.has(Trait.VIEW):
             break
         value = node.inputs[0]
-    return value.dtype in dtypes.HALVES
+    return value.dtype in dtypes.HALVES and _is_stored(value)
+
+
+def _is_stored(value: Value) -> bool:
+    while (node := value.producer) and node.has(Trait.VIEW):
+        value = node.inputs[0]
+    return value.is_known
 
 
 def suits(rows: Dim, columns: Dim, depth: Dim) -> bool:

@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 from .... import dtypes
 from ....errors import require
 from ....graph import dims
-from ....graph.builder import Builder, branch, call, constant, current, op
+from ....graph.builder import Builder, append, branch, call, constant, current, op
 from ....graph.dims import Dim
 from ....graph.indexing import reshape, scalar
-from ....graph.program import Graph, Value, defined_symbols, flatten, nest
+from ....graph.program import Graph, Node, Value, defined_symbols, flatten, nest
 from ..expansion import BUDGET
 from ..folding import known
 from .operands import concat, entries, stack, unsqueeze, vector
@@ -182,7 +182,8 @@ class _Body:
     def _parameter(self, x: Value) -> Value:
         """A parameter cannot mention the symbols from outside, which are bound only inside."""
         shape = (dims.fresh() if dims.symbols_in(d) and self.is_fixed(d) else d for d in x.shape)
-        return Value(x.dtype, tuple(shape), x.name)
+        found = Value(x.dtype, tuple(shape), x.name)
+        return x if x in self.state and found.shape == x.shape else found
 
     def as_function(self, name: str) -> Graph:
         """`name(first, count, *state, *environment)`, which runs one iteration or more."""
@@ -193,7 +194,12 @@ class _Body:
         state, environment = parameters[: split - 1], parameters[split - 1 :]
 
         def once() -> list[Value]:
-            _substitute(self.graph, {x: reshape(p, x.shape) for x, p in zip(originals, parameters)})
+            for x, p in zip(self.state, state):  # the state's values stay, for a trace to find
+                if x is not p:
+                    append(Node("reshape", [p], [x], {"shape": x.shape}))
+            _substitute(
+                self.graph, {x: reshape(p, x.shape) for x, p in zip(self.captured, environment)}
+            )
             current().nodes.extend(self.graph.nodes)
             return [*self.graph.outputs[:split], *(unsqueeze(y, 0) for y in self.collected)]
 

@@ -1,0 +1,180 @@
+"""Matches the layer, RMS and L2 norms that an exporter wrote out in small ops."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .. import dtypes
+from ..graph import dims
+from ..graph.casts import uncast
+from ..graph.program import Node, Value
+
+_NO_CEILING = 6e4  # exporters write their dtype's largest number for none
+
+
+class Norm(NamedTuple):
+    """A match: `result` is the RMS norm of `x` over `axes`, or its layer norm if it is centred.
+
+    floor: a number that keeps the divisor from zero in another way than an epsilon does. The norm
+        is then no larger than the one with `epsilon`, and the same for rows far above that number.
+    factor: what that is multiplied by, as an L2 norm is by one over the root of its length.
+    gamma, beta: what it is then multiplied by, and what is added.
+    """
+
+    result: Value
+    x: Value
+    axes: tuple[int, ...]
+    epsilon: float
+    is_centred: bool
+    factor: float = 1
+    gamma: Value | None = None
+    beta: Value | None = None
+    floor: float = 0
+
+
+def norm_ending_at(node: Node) -> Norm | None:
+    is_candidate = node.op in ("divide", "multiply", "add") and dtypes.is_float(node.output.dtype)
+    return (_as_a_ratio(node) or _as_tensorflow_writes_it(node)) if is_candidate else None
+
+
+def _plain(value: Value) -> Value:
+    """Less the steps that only make it ready to be broadcast."""
+    while (node := uncast(value).producer) and node.op == "broadcast_to":
+        value = node.inputs[0]
+    return uncast(value)
+
+
+def _operands(value: Value, *ops: str) -> Iterator[tuple[Value, ...]]:
+    """Those of the node that gave `value`, if it is one of `ops`, in each equal order."""
+    if (node := _plain(value).producer) and node.op in ops:
+        yield (operands := tuple(map(_plain, node.inputs)))
+        if node.op in ("add", "multiply", "maximum"):
+            yield operands[::-1]
+
+
+def _number(value: Value) -> float | None:
+    is_scalar = value.constant is not None and value.constant.size == 1
+    return float(dtypes.widen(value.array()).item()) if is_scalar else None
+
+
+def _base(value: Value, power: float) -> Value | None:
+    """What `value` is that power of."""
+    named = {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(power, "")
+    found = [x for (x,) in _operands(value, named)]
+    found += [x for x, p in _operands(value, "power") if _number(p) == power]
+    if power == 2:
+        found += [x for x, y in _operands(value, "multiply") if x is y]
+        return next((x for y in found for (x,) in _operands(y, "abs")), found[0] if found else None)
+    if power == -1:
+        found += [x for one, x in _operands(value, "divide") if _number(one) == 1]
+    if power == -0.5 and (root := _base(value, -1)) is not None:
+        return _base(root, 0.5)
+    return found[0] if found else None
+
+
+class _Reduced(NamedTuple):
+    """`weight` times the mean of `x` over `axes`, in a shape that broadcasts back."""
+
+    x: Value
+    axes: tuple[int, ...]
+    weight: float
+    op: str
+
+
+def _reduced(value: Value) -> _Reduced | None:
+    for op, power in ("multiply", 1), ("divide", -1):
+        for total, other in _operands(value, op):
+            if (number := _number(other)) and (found := _reduced(total)):
+                return found._replace(weight=found.weight * number**power)
+    kept = value = _plain(value)
+    while (node := value.producer) and node.op in ("reshape", "expand_dims"):
+        value = uncast(node.inputs[0])
+    if not node or node.op not in ("mean", "sum", "variance") or node.attrs.get("correction"):
+        return None
+    x, axes = uncast(node.inputs[0]), node.attrs["axes"]
+    count = dims.size(x.shape[axis] for axis in axes)
+    is_aligned = _are_alike(kept.shape, [1 if at in axes else n for at, n in enumerate(x.shape)])
+    if not is_aligned or (node.op == "sum" and not isinstance(count, int)):
+        return None
+    return _Reduced(x, axes, count if node.op == "sum" else 1, node.op)
+
+
+def _are_alike(a: Sequence[dims.Dim], b: Sequence[dims.Dim]) -> bool:
+    """Relay does not say which of its symbolic sizes are the same."""
+    fixed = [[size if isinstance(size, int) else None for size in shape] for shape in (a, b)]
+    return fixed[0] == fixed[1]
+
+
+def _uncentred(value: Value, axes: tuple[int, ...]) -> Value | None:
+    """The x of `x - mean(x)`."""
+    return next((x for x, mean in _operands(value, "subtract") if _is_mean(mean, x, axes)), None)
+
+
+def _is_mean(value: Value, x: Value, axes: tuple[int, ...]) -> bool:
+    found = _reduced(value)
+    return bool(
+        found and found[:2] == (x, axes) and found.op != "variance" and abs(found.weight - 1) < 1e-6
+    )
+
+
+def _spread(value: Value, power: float) -> Norm | None:
+    """The norm whose divisor, or its inverse, `value` is. Its result is not known yet."""
+    floor = 0.0
+    if power < 0 and _base(value, power) is None and (root := _base(value, -1)) is not None:
+        value, power = root, 0.5
+    if power > 0:
+        value, floor = _less_a_number(value, "maximum", "clip", "add")
+    if (squares := _base(value, power)) is None:
+        return None
+    squares, epsilon = _less_a_number(squares, "add")
+    squares, least = _less_a_number(squares, "maximum", "clip")
+    floor = max(floor, least**0.5)
+    if not (mean := _reduced(squares)) or mean.weight <= 0:
+        return None
+    if mean.op == "variance":
+        x, is_centred = mean.x, True
+    elif (base := _base(mean.x, 2)) is None:
+        return None
+    else:
+        whole = _uncentred(base, mean.axes)
+        x, is_centred = (base, False) if whole is None else (whole, True)
+    epsilon = (epsilon + floor**2) / mean.weight
+    return Norm(x, x, mean.axes, epsilon, is_centred, mean.weight**-0.5, floor=floor)
+
+
+def _less_a_number(value: Value, *ops: str) -> tuple[Value, float]:
+    """The `x` and `c` of `x + c` or `max(x, c)`, where `c` is not negative. Else `value` and 0."""
+    for x, other, *ceiling in _operands(value, *ops):
+        is_open = all((_number(limit) or 0) >= _NO_CEILING for limit in ceiling)
+        if (number := _number(other)) is not None and number >= 0 and is_open:
+            return x, number
+    return value, 0
+
+
+def _as_a_ratio(node: Node) -> Norm | None:
+    if node.op not in ("divide", "multiply"):
+        return None
+    for x, other in _operands(node.output, node.op):
+        norm = _spread(other, 0.5 if node.op == "divide" else -0.5)
+        is_its_own = norm and norm.x is (_uncentred(x, norm.axes) if norm.is_centred else x)
+        if norm and is_its_own and _are_alike(node.output.shape, norm.x.shape):
+            return norm._replace(result=node.output)
+    return None
+
+
+def _as_tensorflow_writes_it(node: Node) -> Norm | None:
+    """x * k + (beta - mean * k), where k is the inverse of the divisor, perhaps times gamma."""
+    for scaled, shift in _operands(node.output, "add") if node.op == "add" else ():
+        for x, k in _operands(scaled, "multiply"):
+            for beta, offset in _operands(shift, "subtract"):
+                means = [mean for mean, same in _operands(offset, "multiply") if same is k]
+                splits: list[tuple[Any, ...]] = [(k, None), *_operands(k, "multiply")]
+                for inverse, gamma in splits if means else ():
+                    norm = _spread(inverse, -0.5)
+                    if (
+                        norm
+                        and norm.is_centred
+                        and norm.x is x
+                        and _is_mean(means[0], x, norm.axes)
+                    ):
+                        return norm._replace(result=node.output, gamma=gamma, beta=beta)
+    return None

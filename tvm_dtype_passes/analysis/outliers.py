@@ -1,0 +1,73 @@
+"""Says where elements must not share a run-time scale, since one outlier would wipe out the others.
+
+That is harmless among the terms of one sum, where float32 would lose them too. So a row may share a
+scale if the weights take in all of it, and an image if its pixels are pooled or normalized together
+before anything returns them or clips the outlier.
+"""
+
+import numpy as np
+
+from ..graph import products
+from ..graph.program import Node, Program, reachable
+from ..graph.signatures import Trait
+from .magnitudes import pieces
+from .typical_sizes import Sizes
+
+_UNEVEN = 2.0**12  # times the largest weight in the smallest row
+
+
+def scale_obstacles(program: Program, sizes: Sizes) -> dict[Node, str]:
+    """The products whose first operand may have no run-time scale, each with the reason."""
+    nodes = list(program.walk())
+    weighted = [n for n in nodes if n in sizes.column_lengths and n.inputs[0] in sizes.varying]
+    batches = {value.shape[0] for value in program.inputs() if value.rank and not value.is_known}
+    pooling = [node for node in nodes if node.outputs and not _joins_pixels(node, batches)]
+    steps = [
+        (new, old)
+        for node in pooling
+        for new in node.outputs
+        for old in node.inputs
+        if old in sizes.varying
+    ]
+    ends = [*program.returned(), *(new for new, _ in steps if new not in sizes.varying)]
+    ends += [value for node in nodes if node.kind == "control" for value in node.inputs]
+    exposed = reachable(ends, steps)
+    found = {}
+    for node in weighted:
+        if node.op != "matmul" and node.output in exposed:
+            found[node] = "pixels that never meet in a sum cannot share a scale; give input_ranges"
+        elif node.inputs[0] in sizes.raw and not _takes_in_all(
+            node, sizes.constants[node.inputs[1]]
+        ):
+            found[node] = (
+                "its weights may hide an outlier, so no scale suits a row; give input_ranges"
+            )
+    return found
+
+
+def _joins_pixels(node: Node, batches: set[object]) -> bool:
+    if node.op in ("instance_norm", "group_norm"):
+        return True
+    if node.has(Trait.NORM):
+        return (
+            set(node.attrs["axes"]) >= set(range(2, node.output.rank))
+            and len(node.attrs["axes"]) > 1
+        )
+    shape = node.output.shape
+    is_one_pixel = bool(shape) and shape[0] in batches and sum(size != 1 for size in shape[1:]) <= 1
+    return (
+        is_one_pixel
+        and (node.kind == "product" or node.has(Trait.ADDS_UP))
+        and not node.has(Trait.SOFTMAX)
+    )
+
+
+def _takes_in_all(product: Node, weight: np.ndarray) -> bool:
+    """Whether each input channel counts in each result."""
+    weight = np.moveaxis(weight, products.inner_axis(product, 1), 0)
+    rows = [np.abs(piece).reshape(len(piece), -1) for piece in pieces(weight)]
+    peaks = np.concatenate([piece.max(1) for piece in rows])
+    is_dense = product.attrs.get("groups", 1) == 1 and (
+        product.op != "matmul" or all(x.all() for x in rows)
+    )
+    return is_dense and bool(peaks.min() * _UNEVEN >= peaks.max())

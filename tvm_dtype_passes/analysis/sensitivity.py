@@ -1,0 +1,381 @@
+"""Finds the tensors that need float32 even where they fit, by one ordered table of rules.
+
+Rounding changes a number by a small share of itself, and most ops hand that share on. The rules
+name the ops that make more of it, and say how far back from them the tensors stay float32.
+"""
+
+import enum
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import dtypes
+from ..formats import Narrowing
+from ..graph import dims
+from ..graph.casts import uncast
+from ..graph.program import Node, Program, Value, reachable
+from ..graph.signatures import Trait
+from .intervals import is_unknown
+from .magnitudes import is_held_by, measure, pieces
+from .typical_sizes import ASSURED, Sizes
+
+LARGE = 4096  # elements of a constant whose size matters
+_LEAST_MASK = 1000
+_MODEST_ANGLE, _MODEST_SCORE = 4, 32  # typical sizes whose rounding a sine or a softmax can bear
+_DWARFS = 16  # times the size of what varies
+
+Steps = list[tuple[Value, Value]]
+Found = Iterable[tuple[Value, str]]  # tensors, each with its reason
+
+
+class Need(NamedTuple):
+    """Why a tensor is float32. Unless it `is_exact`, a product may take a rounded copy of it."""
+
+    reason: str
+    is_exact: bool = False
+
+
+class Reach(enum.Enum):
+    """Which other tensors stay float32 with the ones that a rule finds."""
+
+    NONE = enum.auto()
+    TO_PRODUCT = enum.auto()  # those before them, back to the result of a product or a norm
+    TO_ACTIVATION = enum.auto()  # through products too, back to a norm or an activation
+    TO_INPUTS = enum.auto()  # all that they are computed from
+
+
+class _Graph:
+    """A program as the rules see it."""
+
+    def __init__(self, program: Program, sizes: Sizes, narrowing: Narrowing, trusts: bool) -> None:
+        self.program, self.sizes, self.bounds, self.trusts = program, sizes, sizes.bounds, trusts
+        self.target, self.nodes = narrowing.target, list(program.walk())
+        self.producers = {value: node for node in self.nodes for value in node.outputs}
+        self.flows = [step for step in program.flows() if all(map(_is_float, step))]
+
+    def having(self, traits: Trait) -> Iterator[Node]:
+        return (node for node in self.nodes if node.has(traits))
+
+    def made_by(self, value: Value, test: Callable[[Node], object]) -> bool:
+        return value in self.producers and bool(test(self.producers[value]))
+
+    def is_constant(self, value: Value) -> bool:
+        return value in self.sizes.constants
+
+    def onward(self, start: Iterable[Value], passes: Callable[[Value], bool]) -> dict[Value, Value]:
+        return reachable(start, (step for step in self.flows if passes(step[1])))
+
+    @functools.cached_property
+    def steps_back(self) -> dict[Reach, Steps]:
+        back = [(new, old) for old, new in self.flows]
+        return {
+            Reach.NONE: [],
+            Reach.TO_PRODUCT: [s for s in back if not self.made_by(s[0], _starts_afresh)],
+            Reach.TO_ACTIVATION: [s for s in back if not self.made_by(s[0], _is_an_activation)],
+            Reach.TO_INPUTS: back,
+        }
+
+
+def _is_float(value: Value) -> bool:
+    return dtypes.is_float(value.dtype)
+
+
+def _starts_afresh(node: Node) -> bool:
+    return node.kind == "product" or node.has(Trait.NORM)
+
+
+def _is_an_activation(node: Node) -> bool:
+    """A clip is not, since it may be the floor of a logarithm."""
+    return node.has(Trait.NORM | Trait.EXPONENTIAL | Trait.ACTIVATION) and node.op != "clip"
+
+
+def _is_large(value: Value) -> bool:
+    size = dims.size(value.shape)
+    return not isinstance(size, int) or size > LARGE
+
+
+def _operands(nodes: Iterable[Node], why: str = "which could magnify its error") -> Found:
+    return ((value, f"it leads to {node}, {why}") for node in nodes for value in node.inputs)
+
+
+def _quantizations(graph: _Graph) -> Found:
+    for node in graph.having(Trait.QUANTIZES):
+        yield from ((value, f"part of {node}") for value in (*node.inputs, node.output))
+    for node in (node for node in graph.nodes if node.op in ("resize", "interpolate", "arange")):
+        yield from ((v, f"a parameter of {node}") for v in node.inputs if v not in node.data)
+
+
+def _counts(graph: _Graph) -> Found:
+    """Ids, counts and areas past the integers that the target holds, and what is added to them."""
+    whole: set[Value] = set()
+    large: dict[Value, str] = {}
+    for node in (node for node in graph.nodes if node.outputs and _is_float(node.output)):
+        variables = [v for v in node.inputs if _is_float(v) and not graph.is_constant(v)]
+        is_weighted = (
+            node.kind == "product" and not variables[1:] and not _has_whole_weights(graph, node)
+        )
+        starts = node.op in ("cast", "arange") or node.has(Trait.WHOLE)
+        if (not is_weighted and (whole.issuperset(variables) if variables else starts)) or node.has(
+            Trait.WHOLE
+        ):
+            whole.add(node.output)
+        carries = node.kind == "move" or node.has(Trait.SUM | Trait.EXACT) or node.op == "cast"
+        is_count = node.output in whole or (carries and not large.keys().isdisjoint(variables))
+        if is_count and graph.bounds[node.output].peak > 2**graph.target.bits:
+            large[node.output] = f"ids or counts that may pass {2**graph.target.bits}"
+    return large.items()
+
+
+def _has_whole_weights(graph: _Graph, product: Node) -> bool:
+    weights = (graph.sizes.constants[v] for v in product.inputs if graph.is_constant(v))
+    return all((piece == np.rint(piece)).all() for weight in weights for piece in pieces(weight))
+
+
+def _labels(graph: _Graph) -> Found:
+    """Tables of whole numbers that the target would round, and what is looked up in them."""
+
+    def is_one(value: Value) -> bool:
+        if (
+            not 2**graph.target.bits < graph.bounds[value].peak <= 2**24
+            or dims.size(value.shape) == 1
+        ):
+            return False
+        is_whole = all((piece == np.rint(piece)).all() for piece in pieces(value.array()))
+        return is_whole and not is_held_by(graph.target.name, value.array())
+
+    tables = [
+        value for value in graph.bounds if value.is_known and _is_float(value) and is_one(value)
+    ]
+    moved = graph.onward(
+        tables, lambda v: graph.made_by(v, lambda n: n.has(Trait.EXACT | Trait.SUM))
+    )
+    return (
+        (value, f"whole numbers from the table {table.name!r}") for value, table in moved.items()
+    )
+
+
+def _angles(graph: _Graph) -> Found:
+    def is_large(x: Value) -> bool:
+        is_unknown = x in graph.sizes.varying or x in graph.sizes.synthetic
+        return graph.bounds[x].peak > _MODEST_ANGLE and (
+            is_unknown or graph.sizes.overall(x) > _MODEST_ANGLE
+        )
+
+    return _operands(node for node in graph.having(Trait.PERIODIC) if is_large(node.inputs[0]))
+
+
+def _poles(graph: _Graph) -> Found:
+    """The operands of logarithms, roots and divisions. A small floor does not make those safe."""
+    for node in graph.nodes:
+        position = 0 if node.op in ("sqrt", "std") else node.signature.pole
+        if position is None or not _is_float(x := node.inputs[position]):
+            continue
+        is_polynomial = node.op == "power" and graph.bounds[node.inputs[1]].low >= 1
+        is_far = node.has(Trait.DIVISION) and graph.bounds[x].floor >= 1
+        is_far |= graph.is_constant(x) and graph.bounds[x].floor > 0 and "log" not in node.op
+        if not (is_polynomial or is_far):
+            yield x, f"it leads to {node}, which could magnify its error"
+
+
+def _norms_before_poles(graph: _Graph) -> Found:
+    """A row far below a norm's epsilon stays tiny, and a pole would make much of that."""
+    poles = dict(_poles(graph))
+    reached = reachable(poles, graph.steps_back[Reach.TO_PRODUCT])
+    norms = (node for node in graph.having(Trait.NORM) if node.output in reached)
+    return ((node.inputs[0], poles[reached[node.output]]) for node in norms)
+
+
+def _integers(graph: _Graph) -> Found:
+    def makes_integers(node: Node) -> bool:
+        is_cast = node.op in ("cast", "quantize") and node.output.dtype in dtypes.INTEGERS
+        return is_cast or (node.has(Trait.WHOLE) and node.has(Trait.STEP))
+
+    return _operands(filter(makes_integers, graph.nodes), "which makes whole numbers of it")
+
+
+def _raw_differences(graph: _Graph) -> Found:
+    """As in a variance or a squared distance, whose terms are large and nearly equal."""
+    inputs = (value for value in graph.program.inputs() if not value.load)
+    raw = graph.onward(inputs, lambda value: not graph.made_by(value, _is_an_activation))
+
+    def is_square(value: Value) -> bool:
+        return graph.bounds[value].low >= 0 and not graph.is_constant(value)
+
+    def is_negated(node: Node) -> bool:
+        factors = (v for v in node.inputs if node.op == "multiply" and graph.is_constant(v))
+        return node.op == "negative" or any(graph.bounds[v].high < 0 for v in factors)
+
+    def cancels(node: Node) -> bool:
+        if node.op == "add":
+            negates = any(graph.made_by(uncast(value), is_negated) for value in node.inputs)
+            return all(v in raw for v in node.inputs) and (
+                negates or sum(map(is_square, node.inputs)) == 1
+            )
+        return node.op in ("subtract", "variance") and all(
+            v in raw or graph.is_constant(v) for v in node.inputs
+        )
+
+    return _operands(filter(cancels, graph.nodes), "whose terms may nearly cancel")
+
+
+def _offsets(graph: _Graph) -> Found:
+    """Sums in which a constant dwarfs what varies, up to the product or norm that takes them."""
+    found: dict[Value, str] = {}
+    for node in graph.having(Trait.SUM):
+        for offset, x in (node.inputs, node.inputs[::-1]) if _is_float(node.output) else ():
+            if _is_an_offset(graph, offset, x):
+                found |= dict.fromkeys([offset, node.output], f"{node} has a large offset")
+    for value in (value for value in graph.program.inputs() if not value.is_known):
+        low, high = bound = graph.bounds[value]
+        if 0 < _DWARFS * (high - low) < bound.floor:
+            found[value] = f"the numbers of {value.name!r} differ only in their last bits"
+    carried = graph.onward(
+        found, lambda v: graph.made_by(v, lambda n: n.kind == "move" or n.has(Trait.SUM))
+    )
+    return ((value, found[source]) for value, source in carried.items())
+
+
+def _is_an_offset(graph: _Graph, offset: Value, x: Value) -> bool:
+    if not graph.is_constant(offset) or graph.is_constant(x) or x in graph.sizes.synthetic:
+        return False
+    if graph.bounds[offset].floor <= 1 and graph.bounds[offset].peak <= _DWARFS:
+        return False
+    sizes = np.abs(dtypes.widen(graph.sizes.constants[offset]))
+    return bool(
+        sizes.size
+        and np.median(sizes)
+        > _DWARFS * max(graph.sizes.overall(x), graph.sizes.overall(x, ASSURED))
+        and graph.bounds[offset].peak < 1e8
+    )
+
+
+def _masks(graph: _Graph) -> Found:
+    """Masks and sentinels, and what they are joined to. Beside -10000, a score has steps of 8."""
+    joins = [
+        (new, old)
+        for new, old in graph.steps_back[Reach.TO_PRODUCT]
+        if not graph.made_by(new, _is_an_activation)
+    ]
+    scores = reachable((node.inputs[0] for node in graph.having(Trait.SOFTMAX)), joins)
+    constants = [value for value in graph.bounds if value.is_known and _is_float(value)]
+    masks = [v for v in constants if v in scores and measure(v.array()).finite.low <= -_LEAST_MASK]
+    for value, mask in graph.onward(masks, scores.__contains__).items():
+        yield value, f"it holds the mask {mask.name!r}"
+    huge = (v for v in constants if graph.bounds[v].peak > graph.target.largest)
+    huge = (v for v in huge if measure(v.array()).finite.peak > graph.target.largest)
+
+    def stays_huge(value: Value) -> bool:
+        is_product = graph.made_by(value, lambda node: node.kind == "product")
+        return graph.bounds[value].peak > graph.target.largest and not is_product
+
+    for value, source in graph.onward(huge, stays_huge).items():
+        if not graph.is_constant(value):
+            yield value, f"it follows from the huge constant {source.name!r}"
+
+
+def _scores(graph: _Graph) -> Found:
+    """What an exponential takes, if it is large: its rounding is that share of the result."""
+
+    def is_large(node: Node) -> bool:
+        x = node.inputs[0]
+        is_unbounded = x in graph.sizes.varying and not graph.trusts
+        limit = _MODEST_SCORE if node.has(Trait.SOFTMAX) else _MODEST_ANGLE
+        return is_unbounded or graph.sizes.overall(x) > limit
+
+    exponentials = (n for n in graph.having(Trait.EXPONENTIAL) if not n.has(Trait.ACTIVATION))
+    powers = (
+        n for n in graph.nodes if n.op == "power" and graph.bounds[n.inputs[1]].peak > _MODEST_ANGLE
+    )
+    return _operands([*filter(is_large, exponentials), *powers], "and may be large")
+
+
+def _decisions(graph: _Graph) -> Found:
+    """`x == max(x)` needs one precision on both sides, and `x > 0` the smallest numbers."""
+    tests = (
+        node for node in graph.nodes if node.op in ("cast", "sign") and node.output.dtype == "bool"
+    )
+    nodes = [*graph.having(Trait.STEP | Trait.SORT | Trait.POSITION | Trait.WHOLE), *tests]
+    return _operands(nodes, "whose result may hang on its last bit")
+
+
+def _differences(graph: _Graph) -> Found:
+    nodes = (node for node in graph.nodes if node.op in ("subtract", "variance"))
+    return _operands(nodes, "whose terms may nearly cancel")
+
+
+def _unknown_ops(graph: _Graph) -> Found:
+    opaque = (node for node in graph.nodes if is_unknown(node) and not node.has(Trait.CACHE))
+    return _operands(opaque, "of which nothing is known")
+
+
+def _residual_streams(graph: _Graph) -> Found:
+    """Chains of sums of tensors, in which each sum would add its rounding to the rest."""
+    sums = {
+        n.output: n
+        for n in graph.nodes
+        if n.op == "add" and not any(map(graph.is_constant, n.inputs))
+    }
+    for value, node in sums.items() if not graph.trusts else ():
+        for term in (term for term in node.inputs if uncast(term) in sums):
+            yield from ((v, "a residual stream, which no norm bounds") for v in (term, value))
+
+
+class Rule(NamedTuple):
+    """is_exact: no product may round the tensors either.
+    is_about_bits: it holds only for a source with as many bits as the target."""
+
+    find: Callable[[_Graph], Found]
+    reach: Reach
+    is_exact: bool = False
+    is_about_bits: bool = False
+
+
+# A tensor has the reason of the first rule that finds it. The exact rules come first.
+RULES = [
+    Rule(_quantizations, Reach.NONE, is_exact=True, is_about_bits=True),
+    Rule(_counts, Reach.NONE, is_exact=True),
+    Rule(_labels, Reach.NONE, is_exact=True, is_about_bits=True),
+    Rule(_angles, Reach.TO_INPUTS, is_exact=True, is_about_bits=True),
+    Rule(_poles, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
+    Rule(_integers, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
+    Rule(_raw_differences, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
+    Rule(_offsets, Reach.NONE, is_exact=True, is_about_bits=True),
+    Rule(_masks, Reach.NONE),
+    Rule(_poles, Reach.TO_PRODUCT),
+    Rule(_norms_before_poles, Reach.NONE),
+    Rule(_decisions, Reach.TO_PRODUCT),
+    Rule(_integers, Reach.TO_PRODUCT),
+    Rule(_unknown_ops, Reach.NONE),
+    Rule(_scores, Reach.TO_PRODUCT, is_about_bits=True),
+    Rule(_differences, Reach.TO_PRODUCT, is_about_bits=True),
+    Rule(_residual_streams, Reach.NONE),
+]
+
+
+def needs_of(
+    program: Program, sizes: Sizes, narrowing: Narrowing, trusts_samples: bool
+) -> Mapping[Value, Need]:
+    graph = _Graph(program, sizes, narrowing, trusts_samples)
+    found: dict[Value, Need] = {}
+    has_bits_to_lose = any(narrowing.rounds(value.dtype) for value in graph.bounds)
+    for rule in (rule for rule in RULES if has_bits_to_lose or not rule.is_about_bits):
+        reasons = {
+            value: reason for value, reason in reversed(list(rule.find(graph))) if _is_float(value)
+        }
+        for value, root in reachable(
+            reasons, graph.steps_back[rule.reach] if reasons else []
+        ).items():
+            is_rounded = narrowing.rounds(value.dtype) or not rule.is_about_bits
+            # A table loses no more by its rounding than the activations that it stands for.
+            is_spared = (
+                not rule.is_exact
+                and value is not root
+                and graph.is_constant(value)
+                and _is_large(value)
+            )
+            is_spared &= rule.find is not _decisions
+            if value not in found and is_rounded and not is_spared:
+                found[value] = Need(reasons[root], rule.is_exact)
+    return found

@@ -1,0 +1,26 @@
+"""Keeps the floor of a logarithm, as in `log(max(x, 1e-10))`, where no scale holds that number."""
+
+import functools
+
+from ... import dtypes
+from ...graph.builder import op, repeat
+from ...graph.casts import uncast
+from ...graph.plan import Plan
+from ...graph.program import Node, Program, Value
+from ...reference.kernels import KERNELS
+
+
+def with_exact_floors(program: Program) -> Program:
+    """Gives whatever equals a floor the floor's logarithm, since a scale may round the floor."""
+    plan = Plan()
+    for node in (node for node in program.walk() if node.op in ("log", "log2", "log10")):
+        source = uncast(node.inputs[0]).producer
+        if source and source.op in ("maximum", "clip", "add") and node.output.dtype == "float32":
+            numbers = (v.constant for v in source.inputs[:2] if v.constant is not None)
+            for floor in (dtypes.widen(x).item() for x in numbers if x.size == 1 and x.item() > 0):
+                plan.replaced[node] = functools.partial(_logarithm, floor)
+    return plan.apply(program)
+
+
+def _logarithm(floor: float, node: Node, x: Value) -> Value:
+    return op.where(op.equal(x, floor), KERNELS[node.op](floor), *repeat(node, [x], [x.dtype]))
