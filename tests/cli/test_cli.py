@@ -79,6 +79,19 @@ def test_compile_writes_a_library(run):
     assert "this CPU" not in run("compile m.onnx -o m.so --shapes n=2 --target llvm")[2]
 
 
+@pytest.mark.parametrize(
+    ("precision", "place"), [("mixed", "both"), ("bfloat16", "does not load"), ("float16", "NPU")]
+)
+def test_convert_ends_by_saying_where_the_file_runs(run, precision, place):
+    onnx.save(parse("(float[2] x) => (y) { y = Relu(x) }"), "plain.onnx")
+    options = f"--precision {precision} --opset 23 --outputs y*=half --samples x2.npy --json"
+    np.save("x2.npy", noise(2))
+    status, out, err = run(f"convert plain.onnx -o out.onnx {options}")
+    assert (status, json.loads(out)["outputs"]) == (0, {"y": "float16"})
+    assert err.splitlines()[-1].startswith("Wrote out.onnx")
+    assert place in err.splitlines()[-1]
+
+
 def test_a_folder_of_arrays_gives_a_set_for_each_if_there_is_one_input(run):
     onnx.save(parse("(float[2] x) => (y) { y = Relu(x) }"), "plain.onnx")
     Path("images").mkdir()
@@ -164,6 +177,7 @@ class Touches:
         ("explain m.onnx --shapes batch=1", "--shapes names 'batch', but"),
         ("explain m.onnx --input-ranges z=0,1", "--input-ranges: there is no input 'z'"),
         ("explain m.onnx --keep-float32 keep_io", "--keep-float32: 'keep_io' matches no"),
+        ("convert m.onnx -o out.onnx --opset 9", "--opset 9 cannot lower"),
         ("compile m.onnx -o out.onnx", "the result is a compiled library"),
         ("explain m.onnx --samples x.pt", "x.pt is not an .npz file of numbers: it holds other"),
         ("explain x.pt", "this is a zip archive"),

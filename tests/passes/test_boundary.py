@@ -185,3 +185,27 @@ def test_quantized_states_what_the_graph_does_not():
         (bytes_, dp.CastInputs(dp.Quantized("float32", **relation)), STEPS, integers),
     ]:
         assert_identical(run_stock(a_pass(module), given), [want])
+
+
+def caches():
+    return parse(
+        "(float[2] k0, float[2] k1, float[2] x) => (y0, y1) { y0 = Add(k0, x)  y1 = Add(k1, x) }"
+    )
+
+
+@pytest.mark.parametrize("inputs", [{"k*": "half", "k1": None}, {"k1": None, "k[01]": "half"}])
+def test_a_spec_takes_patterns_and_an_exact_name_wins(inputs):
+    options = {"inputs": inputs, "outputs": {"y?": "float64"}}
+    converted = dp.to_onnx(caches(), return_report=True, **options)[1]
+    for report in dp.explain(caches(), **options), converted:
+        assert report.inputs == {"k0": "float16", "k1": "float32", "x": "float32"}
+        assert report.outputs == {"y0": "float64", "y1": "float64"}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [({"v*": "half"}, "no input 'v"), ({"k*": "half", "*1": "double"}, "two dtypes .* 'k1'")],
+)
+def test_a_pattern_that_is_idle_or_ambiguous_is_refused(inputs, message):
+    with pytest.raises(dp.Error, match=message):
+        dp.explain(caches(), inputs=inputs)

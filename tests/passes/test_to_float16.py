@@ -256,7 +256,7 @@ def test_run_refuses_an_overflow_even_where_it_would_be_hidden(last, options):
 
 def rescaled_error(source, feeds):
     """Of the plan's powers of two alone, with float32 in the place of every float16."""
-    options = Options([feeds], keep_io=True, precision="float16")
+    options = Options(samples=[feeds], keep_io=True, precision="float16")
     subject = for_float16_alone(Subject(source), options.narrowing)
     fixed = fixed_ports(subject.program, options, options.narrowing.sources)
     planner = Planner(subject, options, options.narrowing, fixed, measures=False)

@@ -55,6 +55,7 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "-o", "--output", metavar="ONNX", type=Path, required=True, help="the file to write"
     )
+    convert.add_argument("--opset", metavar="N", type=int, help="the highest opset it may have")
 
     check = command("check", "compile, run, and compare with NumPy")
     _several(check, "--feeds", "FILE", f"what to run on: {_FEEDS} (default: seeded random feeds)")
@@ -68,12 +69,14 @@ def parser() -> argparse.ArgumentParser:
         takes_a_model.add_argument("model", metavar="MODEL", type=Path, help="an ONNX file")
         takes_a_model.add_argument("--json", action="store_true", help="print the result as JSON")
         _add_compile_options(takes_a_model.add_argument_group("options of the passes"))
+    for builds in compile, check, explain:
+        builds.add_argument("--target", help="an LLVM target, as JSON or a tag (default: this CPU)")
     return top
 
 
 def option_names() -> list[str]:
     """What Python calls each option that has a flag. `check` takes them all."""
-    names = vars(parser().parse_args(["check", "MODEL"]))
+    names = ["opset", *vars(parser().parse_args(["check", "MODEL"]))]
     return [name for name in names if name not in ("command", "model", "json", "feeds")]
 
 
@@ -107,11 +110,15 @@ def _add_compile_options(group: Any) -> None:
     )
     group.add_argument("--params", metavar="NPZ", type=Path, help="inputs to bind as constants")
     for side in "inputs", "outputs":
-        _several(group, f"--{side}", "[NAME=]DTYPE", f"for all {side}, by position, or by name")
+        _several(
+            group,
+            f"--{side}",
+            "[NAME=]DTYPE",
+            f"for all {side}, by position, or by name or pattern",
+        )
     _several(
         group, "--shapes", "NAME=D1,D2", "fix an input's shape, or a named dimension", _named(int)
     )
-    group.add_argument("--target", help="an LLVM target, as JSON or a tag (default: this CPU)")
 
 
 def _several(to: Any, flag: str, metavar: str, help: str, type: Callable[..., Any] = str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from .. import compiler
 from ..analysis.seeded_feeds import seeded_feeds
 from ..backends import cpu
-from ..converting import convert as converting
+from ..converting.convert import to_onnx
 from ..errors import Error
 from ..feeds import arrange
 from ..files import replacing, require_folder
@@ -26,7 +26,15 @@ from .demo import show_demo
 from .flag_names import result_with_flags
 from .messages import progress, say
 
-_PLAIN_OPTIONS = ("precision", "max_error", "bf16", "unproven", "keep_io", "target")
+_PLAIN_OPTIONS = ("precision", "max_error", "bf16", "unproven", "keep_io", "target", "opset")
+_WHERE_IT_RUNS = {
+    "mixed": "It is for runtimes that have both float16 and float32, as ONNX Runtime's CPU and GPU "
+    "providers do; an NPU that computes float32 as float16 needs --precision float16.",
+    "bfloat16": "bfloat16 needs a runtime with kernels for it, and does not load in ONNX Runtime's "
+    "CPU, WebGPU or QNN providers; for those use --precision mixed or float16.",
+    "float16": "It is for any runtime that has float16, and is the precision for an NPU that "
+    "computes float32 as float16.",
+}
 
 
 def demo(_: Namespace) -> int:
@@ -50,17 +58,18 @@ def compile(arguments: Namespace) -> int:
 
 def convert(arguments: Namespace) -> int:
     _require_destination(arguments.output, arguments)
-    options = _options(arguments) | {"shapes": arguments.shapes and dict(arguments.shapes)}
+    options = _options(arguments)
+    options["shapes"] = arguments.shapes and dict(arguments.shapes)
     if arguments.samples:
         names = [
             name for name in fed_names(arguments.model) if name not in (options["params"] or {})
         ]
         options["samples"] = feed_files.read(arguments.samples, names)
     with progress(f"Converting {arguments.model}"):
-        conversion = converting.convert(
-            arguments.model, arguments.output, Options.of(options), measures=True
-        )
-    _show(conversion.report, arguments)
+        _, report = to_onnx(arguments.model, arguments.output, return_report=True, **options)
+    _show(report, arguments)
+    precision = arguments.precision or ("bfloat16" if arguments.bf16 == "keep" else "mixed")
+    say(f"Wrote {arguments.output}. {_WHERE_IT_RUNS[precision]}")
     return 0
 
 
@@ -105,7 +114,7 @@ def explain(arguments: Namespace) -> int:
 def _options(arguments: Namespace) -> dict[str, Any]:
     """Those of `compile` that do not depend on the model."""
     options = {
-        **{key: vars(arguments)[key] for key in _PLAIN_OPTIONS},
+        **{key: value for key, value in vars(arguments).items() if key in _PLAIN_OPTIONS},
         "keep_float32": arguments.keep_float32 or (),
         "input_ranges": arguments.input_ranges and dict(arguments.input_ranges),
         "params": arguments.params and feed_files.read_npz(arguments.params),
@@ -164,4 +173,4 @@ def _read_by(arguments: Namespace) -> Iterator[Path]:
 
 def _show(result: Displayed, arguments: Namespace) -> None:
     result = result_with_flags(result)
-    print(result.to_json() if arguments.json else result)
+    print(result.to_json() if arguments.json else result, flush=True)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias, Unpack, overload
 
 import onnx
 import onnx_ir as ir
@@ -18,12 +18,14 @@ from ..frontends.onnx.files import external_files
 from ..graph.program import Program, Value
 from ..interrupts import interrupts_kept
 from ..passes.narrowing import Narrowed, narrow
-from ..passes.options import Options
+from ..passes.options import OnnxOptions, Options, takes_options
 from ..reporting.report import Report, report_on
 from .boundary import with_boundary
 from .document import Document, data_file
 from .subject import FileSubject
 from .writer import OpsetTooLow
+
+File: TypeAlias = str | os.PathLike[str]
 
 _LEAST_OPSET = 8  # in which all ops broadcast
 _BFLOAT16_OPSET, _RMS_NORM_OPSET = 13, 23
@@ -34,20 +36,36 @@ class Conversion(NamedTuple):
     report: Report
 
 
+@overload
 def to_onnx(
-    source: str | os.PathLike[str] | onnx.ModelProto,
-    path: str | os.PathLike[str] | None = None,
+    source: File | onnx.ModelProto,
+    path: File | None = None,
+    *,
+    return_report: Literal[False] = False,
+    **options: Unpack[OnnxOptions],
+) -> onnx.ModelProto: ...
+@overload
+def to_onnx(
+    source: File | onnx.ModelProto,
+    path: File | None = None,
+    *,
+    return_report: Literal[True],
+    **options: Unpack[OnnxOptions],
+) -> tuple[onnx.ModelProto, Report]: ...
+@takes_options
+def to_onnx(
+    source: File | onnx.ModelProto,
+    path: File | None = None,
     *,
     return_report: bool = False,
-    **options: Any,
-) -> Any:
-    """The model after the dtype passes, as ONNX. Its nodes keep their ops, names and attributes.
+    **options: Unpack[OnnxOptions],
+) -> onnx.ModelProto | tuple[onnx.ModelProto, Report]:
+    """Apply the dtype passes to an ONNX model. Its nodes keep their ops, names and attributes.
 
     path: where to save it too. Over 2 GB, its tensors go into a file beside that one.
     return_report: give `(model, report)`.
-    The options are those of `compile`, but for `target`, `entry` and `weights`, and `opset`.
     """
-    model, report = convert(source, path, Options.of(options), measures=return_report)
+    model, report = convert(source, path, Options(**options), measures=return_report)
     if report.notes and not return_report:
         warn(" ".join(report.notes), UserWarning)
     return (model, report) if return_report else model
@@ -61,9 +79,6 @@ def convert(given: Any, path: Any, options: Options, measures: bool) -> Conversi
         is_path or isinstance(given, onnx.ModelProto),
         f"expected an ONNX path or ModelProto, not {type(given).__name__}",
     )
-    for name in "target", "entry":
-        require(getattr(options, name) is None, f"{name}= has no effect on an ONNX file")
-    require(options.weights is None, "an ONNX file holds its weights: pass them in params=")
     given, path = Path(given) if is_path else given, path and Path(path)
     try:
         if path:

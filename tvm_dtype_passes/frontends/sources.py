@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import onnx
 import tvm
@@ -18,6 +18,11 @@ from ..passes.fix_shapes import fix_shapes
 from ..tvm_ir.version import IR
 from ..tvm_ir.writing import writable
 from . import onnx as onnx_frontend
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+Source: TypeAlias = Union[str, os.PathLike[str], onnx.ModelProto, tvm.IRModule, "ExportedProgram"]
 
 
 @interrupts_kept()

@@ -21,5 +21,13 @@ def LegalizeBF16(
 
     The options are those of `compile`.
     """
-    options = Options(samples, input_ranges, unproven, keep_float32, keep_io, params, weights)
+    options = Options(
+        samples=samples,
+        input_ranges=input_ranges,
+        unproven=unproven,
+        keep_float32=keep_float32,
+        keep_io=keep_io,
+        params=params,
+        weights=weights,
+    )
     return narrowing_pass("LegalizeBF16", options)

@@ -1,10 +1,13 @@
-"""The options of `compile`, `explain`, `pipeline` and the command line, checked before any work."""
+"""The options of `compile`, `explain`, `pipeline` and `to_onnx`, checked before any work."""
 
-import dataclasses
+import functools
+import inspect
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, get_args
+
+import tvm
 
 from .. import dtypes
 from ..analysis.intervals import Interval
@@ -12,8 +15,11 @@ from ..analysis.solver.problem import Mode
 from ..errors import Error, listing, require
 from ..formats import LEGALIZING, Narrowing, mixing
 from ..graph.input_shapes import Shapes
-from .boundary.specs import Spec
+from .boundary.specs import Spec, SpecLike
 from .samples import ReadOnce
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _PRECISIONS = {
     "mixed": mixing("float16"),
@@ -22,35 +28,108 @@ _PRECISIONS = {
 }
 
 
-@dataclasses.dataclass
+class CommonOptions(TypedDict, total=False):
+    """
+    precision: "mixed" narrows every float to float16 where that is safe, and "bfloat16" gives
+        bfloat16 products. "float16" leaves no float32. None only legalizes bfloat16.
+    samples: feed dicts on which to observe each tensor's range, and to measure the error.
+    max_error: the relative error that an output may have on the samples. It widens tensors.
+    input_ranges: `{name: (low, high)}`, from which more tensors are proved safe in float16.
+    unproven: the dtype of a tensor without a proof. "float16" trusts the samples, at a risk.
+    keep_float32: `fnmatch` patterns for the names of tensors and ops that get float32.
+    keep_io: leave the inputs and outputs their dtypes.
+    bf16: what bfloat16 becomes: "float16" where that is safe, "float32", or "keep".
+    inputs, outputs: one dtype for all, a list by position, or a dict by name or `fnmatch` pattern.
+    shapes: `{input: shape}` or `{dimension: size}`, to fix symbolic dimensions.
+    params: weights to bind as constants first.
+    """
+
+    precision: str | None
+    samples: Iterable[Mapping[str, Any]] | None
+    max_error: float | None
+    input_ranges: Mapping[str, tuple[float, float]] | None
+    unproven: str
+    keep_float32: Iterable[str]
+    keep_io: bool
+    bf16: str
+    inputs: SpecLike
+    outputs: SpecLike
+    shapes: Shapes | None
+    params: Mapping[str, Any] | None
+
+
+class PipelineOptions(CommonOptions, total=False):
+    """
+    weights: the values of weights that stay parameters. A compiled model feeds them itself.
+    target: an LLVM target. `compile` builds for this CPU by default.
+    """
+
+    weights: Mapping[str, Any] | None
+    target: str | Mapping[str, Any] | tvm.target.Target | None
+
+
+class CompileOptions(PipelineOptions, total=False):
+    """entry: the function to compile, if the module has several and none is "main"."""
+
+    entry: str | None
+
+
+class OnnxOptions(CommonOptions, total=False):
+    """opset: the highest opset that the file may have."""
+
+    opset: int | None
+
+
+class _AllOptions(CompileOptions, OnnxOptions):
+    pass
+
+
+def takes_options(function: Callable[P, R]) -> Callable[P, R]:
+    """Show a function's `**options: Unpack[...]` to `help` as keywords, and refuse any others."""
+    signature = inspect.signature(function)
+    *own, rest = signature.parameters.values()
+    types, defaults = get_args(rest.annotation)[0].__annotations__, Options()
+    keywords = [
+        inspect.Parameter(name, rest.KEYWORD_ONLY, default=getattr(defaults, name), annotation=kind)
+        for name, kind in types.items()
+    ]
+    signature = signature.replace(parameters=[*own, *keywords])
+
+    @functools.wraps(function)
+    def checked(*arguments: P.args, **given: P.kwargs) -> R:
+        for name in (name for name in given if name not in signature.parameters):
+            require(name in _AllOptions.__annotations__, f"there is no option {name!r}")
+            if given[name] is not None:
+                owners = "to_onnx" if name in OnnxOptions.__annotations__ else "compile"
+                raise Error(f"{name}= has no effect on {function.__name__}; it is for {owners}")
+        return function(*arguments, **given)
+
+    groups = CommonOptions, PipelineOptions, CompileOptions, OnnxOptions
+    documented = [group for group in groups if group.__annotations__.keys() <= types.keys()]
+    summary, *texts = (inspect.cleandoc(x.__doc__ or "") for x in (function, *documented))
+    checked.__doc__ = "\n".join([summary, "", *texts])
+    vars(checked)["__signature__"] = signature
+    return checked
+
+
 class Options:
-    """Each field is an option as a user gives it, and docs/api.md says what it means."""
+    """The options with their defaults, checked and in the forms that the passes use."""
 
-    samples: Iterable[Mapping[str, Any]] | None = None
-    input_ranges: Mapping[str, tuple[float, float]] | None = None
-    unproven: str = "float32"
-    keep_float32: Iterable[str] = ()
-    keep_io: bool = False
-    params: Mapping[str, Any] | None = None
-    weights: Mapping[str, Any] | None = None
-    precision: str | None = None
-    max_error: float | None = None
-    bf16: str = "float16"
-    inputs: Any = None
-    outputs: Any = None
-    shapes: Shapes | None = None
-    target: Any = None
-    entry: str | None = None
-    opset: int | None = None
+    def __init__(self, **given: Unpack[_AllOptions]) -> None:
+        self.precision, self.bf16 = given.get("precision"), given.get("bf16", "float16")
+        self.samples, self.max_error = given.get("samples"), given.get("max_error")
+        self.input_ranges = given.get("input_ranges")
+        self.unproven = given.get("unproven", "float32")
+        self.keep_float32, self.keep_io = given.get("keep_float32", ()), given.get("keep_io", False)
+        self.inputs, self.outputs = given.get("inputs"), given.get("outputs")
+        self.params, self.weights = given.get("params"), given.get("weights")
+        self.shapes, self.target = given.get("shapes"), given.get("target")
+        self.entry, self.opset = given.get("entry"), given.get("opset")
 
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Options":
-        if unknown := [name for name in given if name not in cls.__dataclass_fields__]:
-            raise Error(f"there is no option {listing(unknown)}")
-        return cls(**given)
-
-    def __post_init__(self) -> None:
         samples, ranges, patterns = self.samples, self.input_ranges, self.keep_float32 or ()
+        is_whole = isinstance(self.opset, numbers.Integral) and not isinstance(self.opset, bool)
+        if self.opset is not None and not (is_whole and self.opset > 0):
+            raise Error(f"opset is a positive integer, not {self.opset!r}")
         if not dtypes.is_one_of(self.bf16, "float16", "float32") and self.bf16 != "keep":
             raise Error(f'bf16 is "float16", "float32" or "keep", not {self.bf16!r}')
         if not dtypes.is_one_of(self.unproven, "float16", "float32"):

@@ -3,11 +3,11 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import tvm
 
-from ..errors import Error, listing, require, warn
+from ..errors import Error, listing, warn
 from ..formats import FLOAT16
 from ..graph.program import Program
 from .bind_params import bind_params
@@ -16,7 +16,7 @@ from .boundary.cast_outputs import cast_outputs
 from .fix_dtypes import fix_dtypes
 from .fix_shapes import fix_shapes
 from .narrowing import Narrowed, narrow, narrow_a_module
-from .options import Options
+from .options import Options, PipelineOptions, takes_options
 from .round_trips import keep_round_trips
 from .subject import Subject
 from .tvm_pass import Pass, Step, tvm_passes
@@ -26,10 +26,10 @@ from .widen_ops import widen_for_any_build, widen_ops
 _NARROWING = {None: "LegalizeBF16", "float16": "ToFloat16"}
 
 
-def pipeline(**options: Any) -> Pass:
-    """FixDtypes, CastInputs, a pass that narrows, CastOutputs and WidenOps, as in `compile`."""
-    given = Options.of(options)
-    require(given.entry is None, "the passes serve every entry, so `entry` has no effect here")
+@takes_options
+def pipeline(**options: Unpack[PipelineOptions]) -> Pass:
+    """Chain FixDtypes, CastInputs, a narrowing pass, CastOutputs and WidenOps, like `compile`."""
+    given = Options(**options)
 
     def weighed(program: Program) -> Program:
         return attach_values(program, given.weights)

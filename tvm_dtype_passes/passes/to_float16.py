@@ -20,7 +20,12 @@ def ToFloat16(
 
     The options are those of `compile`. Where no scale works, an `Error` says why.
     """
-    given = {"keep_io": keep_io, "params": params, "weights": weights, "precision": "float16"}
-    return narrowing_pass(
-        "ToFloat16", Options.of({"samples": samples, "input_ranges": input_ranges, **given})
+    options = Options(
+        precision="float16",
+        samples=samples,
+        input_ranges=input_ranges,
+        keep_io=keep_io,
+        params=params,
+        weights=weights,
     )
+    return narrowing_pass("ToFloat16", options)

@@ -30,8 +30,15 @@ def ToMixedPrecision(
     require(
         dtypes.is_one_of(dtype, *dtypes.HALVES), f'dtype is "float16" or "bfloat16", not {dtype!r}'
     )
-    precision = "mixed" if dtypes.is_one_of(dtype, "float16") else "bfloat16"
-    shared = samples, input_ranges, unproven, keep_float32, keep_io, params, weights
-    return narrowing_pass(
-        "ToMixedPrecision", Options(*shared, precision=precision, max_error=max_error)
+    options = Options(
+        precision="mixed" if dtypes.is_one_of(dtype, "float16") else "bfloat16",
+        samples=samples,
+        max_error=max_error,
+        input_ranges=input_ranges,
+        unproven=unproven,
+        keep_float32=keep_float32,
+        keep_io=keep_io,
+        params=params,
+        weights=weights,
     )
+    return narrowing_pass("ToMixedPrecision", options)

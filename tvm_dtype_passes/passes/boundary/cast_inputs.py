@@ -6,7 +6,6 @@
 """
 
 import functools
-from typing import Any
 
 from ... import dtypes
 from ...graph.builder import constant
@@ -16,13 +15,13 @@ from ...lowering.conversions import convert, quantize
 from ..tvm_pass import Pass, tvm_pass
 from ..weights import attach_values
 from .input_scales import input_scale
-from .specs import Entry, Quantized, Spec, convert_quantized, dtype_of, require_boundary
+from .specs import Entry, Quantized, Spec, SpecLike, convert_quantized, dtype_of, require_boundary
 
 
-def CastInputs(spec: Any) -> Pass:
+def CastInputs(spec: SpecLike) -> Pass:
     """Convert inputs inside the graph.
 
-    spec: one dtype for all, a list by position, or a dict by name or position.
+    spec: one dtype for all, a list by position, or a dict by name, position or `fnmatch` pattern.
     """
     checked = Spec(spec, "input")
     return tvm_pass("CastInputs", lambda program: cast_inputs(attach_values(program), checked))

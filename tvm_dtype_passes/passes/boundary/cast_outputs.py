@@ -6,7 +6,6 @@
 """
 
 import functools
-from typing import Any
 
 from ... import dtypes
 from ...graph.casts import before_our_casts
@@ -15,13 +14,13 @@ from ...graph.program import OBJECT, Program, Value
 from ...lowering.conversions import convert, dequantize
 from ..tvm_pass import Pass, tvm_pass
 from .output_scales import Get, output_scale
-from .specs import Entry, Quantized, Spec, convert_quantized, dtype_of, require_boundary
+from .specs import Entry, Quantized, Spec, SpecLike, convert_quantized, dtype_of, require_boundary
 
 
-def CastOutputs(spec: Any) -> Pass:
+def CastOutputs(spec: SpecLike) -> Pass:
     """Convert outputs inside the graph.
 
-    spec: one dtype for all, a list by position, or a dict by name or position.
+    spec: one dtype for all, a list by position, or a dict by name, position or `fnmatch` pattern.
     """
     return tvm_pass("CastOutputs", functools.partial(cast_outputs, spec=Spec(spec, "output")))
 

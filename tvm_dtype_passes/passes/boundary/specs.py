@@ -1,5 +1,6 @@
 """What users ask of the inputs and the outputs: one dtype, a list, or a dict."""
 
+import fnmatch
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -65,6 +66,7 @@ def convert_quantized(x: Value, dtype: str, relation: Quantized, name: str) -> V
 
 
 Entry: TypeAlias = str | Quantized
+SpecLike: TypeAlias = Entry | np.dtype | type | Sequence[Any] | Mapping[Any, Any] | None
 
 
 def dtype_of(entry: Entry) -> str:
@@ -74,7 +76,7 @@ def dtype_of(entry: Entry) -> str:
 class Spec:
     """A spec whose dtypes are known to exist. `side` is "input" or "output"."""
 
-    def __init__(self, spec: Any, side: str) -> None:
+    def __init__(self, spec: SpecLike, side: str) -> None:
         self.side = side
         self.for_all: Entry | None = None
         self._entries: dict[Any, Entry | None] = {}
@@ -97,7 +99,10 @@ class Spec:
         return entry if isinstance(entry, Quantized) else dtypes.parse(entry)
 
     def resolve(self, names_by_function: Mapping[str, Sequence[str]]) -> dict[Place, Entry]:
-        """What is asked of each position. A key serves each function that has it."""
+        """What is asked of each position. A key serves each function that has it.
+
+        A name or a position wins over an `fnmatch` pattern.
+        """
         places = {
             (function, position): name
             for function, names in names_by_function.items()
@@ -116,19 +121,28 @@ class Spec:
             places = {
                 at: name for at, name in places.items() if counts[at[0]] == len(self._entries)
             }
-        found: dict[Place, Entry | None] = {}
+        exact: dict[Place, list[Entry | None]] = {}
+        matched: dict[Place, list[Entry | None]] = {}
         for key, entry in self._entries.items():
             # A command line gives a position as text.
             number = int(key) if isinstance(key, str) and key.isdecimal() else key
-            matches = [place for place, name in places.items() if name == key] or [
+            named = [place for place, name in places.items() if name == key] or [
                 place for place in places if isinstance(number, Integral) and place[1] == number
+            ]
+            matches = named or [
+                place
+                for place, name in places.items()
+                if isinstance(number, str) and fnmatch.fnmatchcase(name, key)
             ]
             if not matches:
                 raise Error(f"there is no {self.side} {key!r}; {known}")
             for place in matches:
-                if found.setdefault(place, entry) != entry:
-                    raise Error(f"two dtypes are asked for the {self.side} {places[place]!r}")
-        return {place: entry for place, entry in found.items() if entry}
+                (exact if named else matched).setdefault(place, []).append(entry)
+        found = matched | exact
+        for place, (entry, *others) in found.items():
+            if any(other != entry for other in others):
+                raise Error(f"two dtypes are asked for the {self.side} {places[place]!r}")
+        return {place: entry for place, (entry, *_) in found.items() if entry}
 
 
 def require_boundary(program: Program, values: Iterable[Value]) -> None:
