@@ -39,3 +39,10 @@ def test_links_lead_somewhere(page):
 def test_the_api_page_has_every_public_name():
     assert [name for name in dp.__all__ if f"`{name}" not in TEXTS["api.md"]] == []
     assert all(getattr(dp, name) for name in dp.__all__)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_name_headings_that_exist(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#([^)]+)", TEXTS[page]):
+        headings = re.findall(r"^#+ (.*)", TEXTS[Path(file or page).name], re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

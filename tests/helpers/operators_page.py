@@ -12,17 +12,34 @@ from tvm_dtype_passes.lowering.working_dtypes import DEFINED, REFUSED, remedy
 from tvm_dtype_passes.tvm_ir.version import IR
 
 PAGE = Path(__file__).parents[2] / "docs/operators.md"
+FAMILIES = {
+    "all": dtypes.ALL,
+    "floats": dtypes.FLOATS,
+    "16-bit floats": dtypes.HALVES,
+    "integers": dtypes.INTEGERS,
+    "unsigned": [dtype for dtype in dtypes.INTEGERS if dtype.startswith("u")],
+}
 
 
-def short(dtype):
-    return re.sub(r"(loat|(?<=u)int|nt)(?=\d)", "", dtype)
-
-
-def cell(op, dtype):
-    found = remedy(op, dtype)
+def treatment(op, dtype):
     if signature(op).kind == "product" and dtype == "float16":
-        return "acc"
-    return {None: "✓", DEFINED: "def", REFUSED: "✗"}.get(found) or short(found)
+        return "summed in float32"
+    found = remedy(op, dtype)
+    return found and {DEFINED: "rewritten", REFUSED: "refused"}.get(found, f"in {found}")
+
+
+def named(members):
+    for name, family in FAMILIES.items():
+        if set(family) <= set(members):
+            members = [name, *(dtype for dtype in members if dtype not in family)]
+    return ", ".join(members)
+
+
+def described(op):
+    members = {}
+    for dtype in dtypes.ALL:
+        members.setdefault(treatment(op, dtype), []).append(dtype)
+    return "; ".join(f"{named(found)} {how}" for how, found in members.items() if how)
 
 
 def opaque_ops():
@@ -40,17 +57,12 @@ def rendered():
     groups = {}
     for name, (op, _) in sorted(tvm_ir.READERS.items()):
         label = f"`{name}`" if name.rpartition(".")[2] == op else f"`{name}` ({op})"
-        groups.setdefault(tuple(cell(op, dtype) for dtype in dtypes.ALL), []).append(label)
-    rows = [
-        ["ops", *map(short, dtypes.ALL)],
-        ["---"] * (len(dtypes.ALL) + 1),
-        *([", ".join(labels), *cells] for cells, labels in groups.items()),
-    ]
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    opaque = "Opaque: " + ", ".join(f"`{name}`" for name in opaque_ops()) + "."
-    pinned = "Left as they are: " + ", ".join(f"`{prefix}*`" for prefix in tvm_ir.PINNED) + "."
-    lists = (textwrap.fill(text, 100) for text in (opaque, pinned))
-    return "\n\n".join([f"## {IR.title()}", table, *lists]) + "\n"
+        groups.setdefault(described(op), []).append(label)
+    groups["Opaque"] = [f"`{name}`" for name in opaque_ops()]
+    groups["Keep their dtypes"] = [f"`{prefix}*`" for prefix in tvm_ir.PINNED]
+    items = (f"- **{how or 'Unchanged'}:** {', '.join(ops)}" for how, ops in groups.items())
+    lines = (textwrap.fill(item, 100, subsequent_indent="  ") for item in items)
+    return "\n".join([f"## {IR.title()}\n", *lines]) + "\n"
 
 
 if __name__ == "__main__":

@@ -430,7 +430,7 @@ def test_a_network_that_is_not_ready_is_refused(torch):
 
 
 def test_the_manuals_pytorch_code_runs(torch, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)
     network, x = module_of(torch, lambda torch, x: x.tanh()), torch.ones(2, 3).bfloat16()
     namespace = {"torch": torch, "dp": dp, "network": network, "x": x}

@@ -25,7 +25,8 @@ class Expectation:
     """What an output should be, and how far from that each element may lie.
 
     want: as our interpreter computes it.
-    may_underflow: whether float16 is on the way, whose underflow is excused where it is negligible.
+    may_underflow: whether float16 is on the way, whose underflow is excused where it is negligible
+        beside the largest element of its row and of its column.
     is_position: whether it holds indices, of which a near one is no better than a far one.
     keeps_columns: whether a column that is tiny throughout must keep its bits. Float16 alone has no
         way to do that, so there an element is negligible beside the rest of its row.
