@@ -4,11 +4,23 @@ import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 
 
 class Error(Exception):
-    """The base of every error that this package raises on purpose."""
+    """The base of every error that this package raises on purpose.
+
+    option: the name of the option that is at fault or that would help, if there is one.
+    """
+
+    def __init__(self, message: str = "", option: str | None = None) -> None:
+        super().__init__(message)
+        self._option = option
+
+    @property
+    def option(self) -> str | None:
+        return self._option or getattr(self.__cause__, "option", None)
 
 
 class RangeWarning(UserWarning):
@@ -37,6 +49,28 @@ def warn(message: str, category: type[Warning] = RangeWarning) -> None:
     warnings.warn(message, category, stacklevel=len(list(ours)) + 1)
 
 
-def require(condition: object, problem: str) -> None:
+def _as_keyword(name: str, value: object) -> str:
+    if value is None:
+        return name
+    return f'{name}="{value}"' if isinstance(value, str) else f"{name}={value!r}"
+
+
+SPELLING = ContextVar[Callable[[str, object], str]]("spelling", default=_as_keyword)
+
+
+def spelled(option: str, value: object = None) -> str:
+    """Write an option as its reader gives it: as a keyword, or as the command's flag.
+
+    Without a value, it may end in "=", which sets a keyword apart from a plain word.
+    """
+    return SPELLING.get()(option, value)
+
+
+def bad_option(option: str, problem: str) -> Error:
+    """Make an error whose message begins with the option that it is about."""
+    return Error(f"{spelled(option)} {problem}", option.removesuffix("="))
+
+
+def require(condition: object, problem: str, option: str | None = None) -> None:
     if not condition:
-        raise Error(problem)
+        raise Error(problem, option)

@@ -11,8 +11,9 @@ import pytest
 import tvm
 from onnx_models import bfloat16, noise, parse
 
+import tvm_dtype_passes as dp
 from tvm_dtype_passes.cli import main
-from tvm_dtype_passes.cli.flag_names import with_flags
+from tvm_dtype_passes.cli.arguments import as_flag
 
 X, IDS = noise(2, 4, dtype="bfloat16"), np.array([2, 0])
 
@@ -51,7 +52,8 @@ def test_help_has_examples_and_imports_no_tvm():
 def test_demo(run):
     status, out, _ = run("demo")
     assert status == 0
-    assert out.index("scores: nan") < out.index("became float32") < out.index("passed")
+    assert out.index("scores: nan") < out.index("passed") < out.index("The weights go from")
+    assert "unproven" not in out
 
 
 @pytest.mark.parametrize(
@@ -109,20 +111,22 @@ def test_a_report_names_flags(run):
 
 
 @pytest.mark.parametrize(
-    ("message", "reworded"),
+    ("option", "value", "flag"),
     [
-        ("Pass samples or input_ranges", "Pass --samples or --input-ranges"),
-        (
-            "pass keep_float32=['a/b'], or bf16=\"keep\"",
-            "pass --keep-float32 'a/b', or --bf16 keep",
-        ),
-        ("give its shape with shapes=", "give its shape with --shapes"),
-        ("it fits on the samples", None),
-        ("can't read keep_io/input_ranges.npz for 'keep_io'", None),
+        ("shapes=", None, "--shapes"),
+        ("keep_io", True, "--keep-io"),
+        ("max_error", 1, "--max-error 1"),
+        ("keep_float32", ["a/b", "c d"], "--keep-float32 a/b 'c d'"),
     ],
 )
-def test_only_options_become_flags(message, reworded):
-    assert with_flags(message) == (reworded or message)
+def test_an_option_is_written_as_a_shell_takes_it(option, value, flag):
+    assert as_flag(option, value) == flag
+
+
+def test_python_gets_keywords_again_after_a_command(run):
+    assert "--max-error is measured on samples" in run("explain m.onnx --max-error 1")[2]
+    with pytest.raises(dp.Error, match="max_error is measured on samples, so pass samples= too"):
+        dp.explain("m.onnx", max_error=1)
 
 
 def test_a_failed_check_exits_1(run):

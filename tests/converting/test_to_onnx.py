@@ -1,5 +1,6 @@
 """Converted files are valid, are the user's own graph, and are right on a float16 device."""
 
+import re
 import subprocess
 import sys
 import warnings
@@ -270,6 +271,6 @@ def test_the_command_prints_the_measured_error(tmp_path):
     command = [sys.executable, "-m", "tvm_dtype_passes", *words.split()]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "Of 2 products, 2 take float16 operands" in printed.stdout
-    assert "as measured on the samples, is 0.000" in printed.stdout
+    assert re.search(r"The error is 0\.000\d+, measured on the samples", printed.stdout)
     (w,) = (t for t in onnx.load(tmp_path / "out.onnx").graph.initializer if t.name == "w")
     assert numpy_helper.to_array(w).dtype == "float16"

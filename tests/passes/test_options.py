@@ -28,3 +28,21 @@ def test_only_to_onnx_takes_an_opset():
 def test_an_opset_is_a_positive_integer(opset):
     with pytest.raises(dp.Error, match="opset is a positive integer"):
         dp.to_onnx(SOURCE, opset=opset)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"keep_io": "yes"},
+        {"max_error": 0.1},
+        {"shapes": {"z": 1}},
+        {"inputs": {"z": "half"}},
+        {"input_ranges": {"z": (0, 1)}},
+        {"keep_float32": "z"},
+    ],
+)
+@pytest.mark.parametrize("call", [dp.explain, dp.to_onnx])
+def test_an_error_carries_its_option(call, options):
+    with pytest.raises(dp.Error) as raised:
+        call(SOURCE, precision="mixed", **options)
+    assert [raised.value.option] == list(options)

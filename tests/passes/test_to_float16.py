@@ -136,7 +136,7 @@ def test_scales_fold_into_the_weights_and_are_reported():
     tensors = {tensor.name: tensor for tensor in built.report.tensors}
     assert (tensors["x"].scale, tensors["y"].scale, tensors["s"].verdict) == (1, 1, "observed")
     assert 64 <= 65504 / (tensors["s"].range.peak / tensors["s"].scale) < 256
-    assert "times 2^" in str(built.report)
+    assert "under a fixed power of two" in str(built.report)
     assert built.check(FEEDS).ok
 
 

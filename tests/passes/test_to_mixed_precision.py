@@ -195,7 +195,7 @@ def test_a_budget_widens_what_does_the_harm_and_little_else():
     report = dp.explain(source, precision="mixed", samples=iter(samples), max_error=0.003)
     assert [t.name for t in report.tensors if "max_error" in t.reason] == ["w7"]
     assert 1e-4 < report.error <= 0.003
-    assert "predicted error" in str(report)
+    assert f"{report.error:.2g}, measured on the samples" in str(report)
     assert (
         stated_error(source, {"h0": noise(8, 32)[::-1] + 1}, samples=samples, max_error=0.003)
         < 0.006

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..errors import Error
+from ..errors import Error, bad_option
 from ..graph.program import Value
 from ..progress import tracked
 from ..reference.interpreter import Interpreter
@@ -53,7 +53,7 @@ def calibrate(
         except Error as error:
             raise Error(f"sample {number}: {error}") from error
     if not number:
-        raise Error("samples is empty: give at least one, or None")
+        raise bad_option("samples", "is empty: give at least one, or None")
     return seen
 
 

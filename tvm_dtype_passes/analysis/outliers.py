@@ -7,6 +7,7 @@ before anything returns them or clips the outlier.
 
 import numpy as np
 
+from ..errors import spelled
 from ..graph import products
 from ..graph.program import Node, Program, reachable
 from ..graph.signatures import Trait
@@ -33,15 +34,14 @@ def scale_obstacles(program: Program, sizes: Sizes) -> dict[Node, str]:
     ends += [value for node in nodes if node.kind == "control" for value in node.inputs]
     exposed = reachable(ends, steps)
     found = {}
+    remedy = f"give {spelled('input_ranges')}"
     for node in weighted:
         if node.op != "matmul" and node.output in exposed:
-            found[node] = "pixels that never meet in a sum cannot share a scale; give input_ranges"
+            found[node] = f"pixels that never meet in a sum cannot share a scale; {remedy}"
         elif node.inputs[0] in sizes.raw and not _takes_in_all(
             node, sizes.constants[node.inputs[1]]
         ):
-            found[node] = (
-                "its weights may hide an outlier, so no scale suits a row; give input_ranges"
-            )
+            found[node] = f"its weights may hide an outlier, so no scale suits a row; {remedy}"
     return found
 
 

@@ -12,7 +12,7 @@ from .. import dtypes
 from ..analysis.simulation import Storage
 from ..analysis.solver.problem import Mode
 from ..backends.opaque import OpaqueRunner, is_opaque
-from ..errors import Error
+from ..errors import bad_option, spelled
 from ..formats import FORMATS
 from ..graph.casts import op_of
 from ..graph.program import Role, Value, reachable
@@ -37,7 +37,7 @@ def check(
     for name, tolerance in ("rtol", rtol), ("atol", atol):
         is_number = isinstance(tolerance, int | float | np.number)
         if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
-            raise Error(f"{name} must be a finite number and not negative, not {tolerance!r}")
+            raise bad_option(name, f"must be a finite number and not negative, not {tolerance!r}")
     return Trial(outcome, list(inputs), fed, rtol, atol).judge(got)
 
 
@@ -208,5 +208,6 @@ class Trial:
         if division is None or division.role is not Role.SCALE:
             return None
         operand = division.inputs[0]
-        remedy = f"It is rounded under a run-time scale: pass keep_float32=[{operand.name!r}]"
+        kept = spelled("keep_float32", [operand.name])
+        remedy = f"It is rounded under a run-time scale: pass {kept}"
         return Divergence(operand.name, op_of(operand), cause, remedy)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import dtypes
 from ..analysis.simulation import Storage, within_limits
-from ..errors import Error
+from ..errors import Error, spelled
 from ..graph.casts import op_of
 from ..graph.program import Program, Value
 from ..reference.interpreter import Interpreter
@@ -66,17 +66,24 @@ def _remedy(value: Value, cause: str, storage: Storage, source: Program) -> str:
     dtype, is_decided = storage.dtype_of(value), value.name in storage.dtypes
     is_cast = value.producer is not None and value.producer.op == "cast"
     if not dtypes.is_float(dtype):
-        return "It comes from a float that lies near a step: pass atol= if that is acceptable"
+        return f"It comes from a float near a step: pass {spelled('atol=')} if that is acceptable"
     if value in source.main.outputs and is_cast and not is_decided and dtype in dtypes.HALVES:
-        return "Ask for a wider dtype with outputs="
+        return f"Ask for a wider dtype with {spelled('outputs=')}"
     if cause == "rounding" and storage.dtypes:
-        return "Pass samples= with max_error=, or keep_float32= for the tensors that lead to it"
+        samples, budget, kept = map(spelled, ("samples=", "max_error=", "keep_float32="))
+        return f"Pass {samples} with {budget}, or {kept} for the tensors that lead to it"
     if is_decided and dtype in dtypes.HALVES:
-        otherwise = "" if storage.is_strict else f", or pass keep_float32=[{value.name!r}]"
-        return f"Add these feeds to samples={otherwise}"
+        otherwise = (
+            "" if storage.is_strict else f", or pass {spelled('keep_float32', [value.name])}"
+        )
+        return f"Add these feeds to {spelled('samples=')}{otherwise}"
     if dtype == "bfloat16":
-        return 'Pass bf16="float16" or bf16="float32", which round less'
+        return (
+            f"Pass {spelled('bf16', 'float16')} or {spelled('bf16', 'float32')}, which round less"
+        )
     if dtype == "float16" and cause != "rounding":
-        return 'The source itself has float16 here, and precision="mixed" repairs that'
-    otherwise = ", or pass a larger rtol=" if cause == "rounding" else ""
+        return (
+            f"The source itself has float16 here, and {spelled('precision', 'mixed')} repairs that"
+        )
+    otherwise = f", or pass a larger {spelled('rtol=')}" if cause == "rounding" else ""
     return f"The source itself has {value.dtype} here: make it wider there{otherwise}"

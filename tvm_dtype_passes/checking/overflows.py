@@ -13,7 +13,7 @@ import numpy as np
 from .. import dtypes
 from ..analysis.simulation import relative_error, within_limits
 from ..backends.opaque import OpaqueRunner
-from ..errors import Error
+from ..errors import Error, spelled
 from ..graph.builder import Builder, constant, op
 from ..graph.casts import cast
 from ..graph.plan import Plan
@@ -112,18 +112,21 @@ def require_no_overflow(
     """The feeds, or the model itself, may be why a number is not finite."""
     program, storage, names = outcome.reference, outcome.narrowed.storage(), unproved(outcome)
     wide = Interpreter(program, OpaqueRunner(program), unrounded=outcome.narrowed.unrounded)
-    remedy = "add these feeds to samples=" + (
-        "" if outcome.options.precision == "float16" else ', or leave out unproven="float16"'
-    )
+    remedy = f"add these feeds to {spelled('samples=')}"
+    if outcome.options.precision != "float16":
+        remedy += f", or leave out {spelled('unproven', 'float16')}"
 
     def refuse(value: Value, loss: str) -> None:
         if loss == "overflow":
-            raise Error(f"the float16 tensor {value.name!r} overflows on these feeds; {remedy}")
+            raise Error(
+                f"the float16 tensor {value.name!r} overflows on these feeds; {remedy}", "samples"
+            )
 
     stored = {value: "float16" for value in program.values() if value.name in names}
     wanted = within_limits(wide, stored, True, refuse, storage.scales).run(inputs)
     for name, array, want in zip(program.output_names, got, wanted):
         if dtypes.is_float(want.dtype) and relative_error(array, want) > _PLAINLY_WRONG:
             raise Error(
-                f"a float16 tensor on the way to {name!r} overflows on these feeds; {remedy}"
+                f"a float16 tensor on the way to {name!r} overflows on these feeds; {remedy}",
+                "samples",
             )

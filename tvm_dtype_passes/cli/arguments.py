@@ -1,6 +1,7 @@
 """The command's flags and their help. This imports neither TVM nor NumPy."""
 
 import argparse
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -74,10 +75,10 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def option_names() -> list[str]:
-    """What Python calls each option that has a flag. `check` takes them all."""
-    names = ["opset", *vars(parser().parse_args(["check", "MODEL"]))]
-    return [name for name in names if name not in ("command", "model", "json", "feeds")]
+def as_flag(option: str, value: object) -> str:
+    """Write an option, and its value if it has one, as a shell takes them."""
+    words = [] if value is None or value is True else value if isinstance(value, list) else [value]
+    return shlex.join([f"--{option.removesuffix('=').replace('_', '-')}", *map(str, words)])
 
 
 def _add_compile_options(group: Any) -> None:

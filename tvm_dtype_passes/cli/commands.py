@@ -23,7 +23,6 @@ from ..reporting.display import Displayed
 from ..reporting.page import page
 from . import feed_files
 from .demo import show_demo
-from .flag_names import result_with_flags
 from .messages import progress, say
 
 _PLAIN_OPTIONS = ("precision", "max_error", "bf16", "unproven", "keep_io", "target", "opset")
@@ -106,7 +105,7 @@ def explain(arguments: Namespace) -> int:
         report = compiler.explain(program, **options)
     if arguments.html:
         with replacing(arguments.html) as draft:
-            draft.write_text(page(arguments.model.name, result_with_flags(report)), "utf-8")
+            draft.write_text(page(arguments.model.name, report), "utf-8")
     _show(report, arguments)
     return 0
 
@@ -172,5 +171,4 @@ def _read_by(arguments: Namespace) -> Iterator[Path]:
 
 
 def _show(result: Displayed, arguments: Namespace) -> None:
-    result = result_with_flags(result)
     print(result.to_json() if arguments.json else result, flush=True)

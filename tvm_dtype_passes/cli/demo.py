@@ -30,7 +30,7 @@ def small_model(dtype: str) -> onnx.ModelProto:
     }
     arrays = {name: array.astype("bfloat16").astype(dtype) for name, array in weights.items()}
     arrays["pads"] = np.array([0, 2, 0, 2])
-    model = onnx.parser.parse_model(_GRAPH.format(dtype=dtype))
+    model = onnx.parser.parse_model(_GRAPH.format(dtype=dtype.removesuffix("32")))
     model.graph.initializer.extend(map(onnx.numpy_helper.from_array, arrays.values(), arrays))
     return model
 
@@ -55,8 +55,8 @@ def show_demo() -> bool:
     model = compiler.compile(source)
     show_scores(model.run(feeds))
     check = model.check(feeds)
-    print(model.report, check, sep="\n")
+    print(check)
 
-    print('\n4. With input_ranges={"x": (-1, 1)}, which proves more of it safe in float16:\n')
-    print(compiler.explain(source, input_ranges={"x": (-1, 1)}))
+    print('4. In float32, with precision="mixed" and input_ranges={"x": (-1, 1)}:\n')
+    print(compiler.explain(small_model("float32"), precision="mixed", input_ranges={"x": (-1, 1)}))
     return check.ok

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from .. import dtypes
 from ..analysis.solver.problem import Decision, Mode
-from ..errors import Error, listing, require, warn
+from ..errors import Error, bad_option, listing, require, spelled, warn
 from ..feeds import arrange
 from ..files import require_folder
 from ..formats import LEGALIZING
@@ -104,7 +104,8 @@ def convert(given: Any, path: Any, options: Options, measures: bool) -> Conversi
     graph = document.model.graph
     inputs, outputs = ({v.name: _dtype(v) for v in side} for side in (graph.inputs, graph.outputs))
     described = narrowed._replace(decisions=_as_written(narrowed.decisions, program))
-    return Conversion(document.save(path), report_on(described, inputs, outputs, notes))
+    report = report_on(described, source.program, program, inputs, outputs, notes)
+    return Conversion(document.save(path), report)
 
 
 def _require_destination(path: Path, given: Path | onnx.ModelProto) -> None:
@@ -120,7 +121,8 @@ def _opened(given: Path | onnx.ModelProto, options: Options) -> FileSubject:
     document = Document.open(given)
     require(
         document.opset <= (options.opset or document.opset),
-        f"its opset is {document.opset}, and opset={options.opset} cannot lower that",
+        f"its opset is {document.opset}, and {spelled('opset', options.opset)} cannot lower that",
+        "opset",
     )
     has_rms_norm = (options.opset or document.opset) >= _RMS_NORM_OPSET
     subject = FileSubject(
@@ -130,9 +132,12 @@ def _opened(given: Path | onnx.ModelProto, options: Options) -> FileSubject:
     document.declare(program, with_sizes=bool(options.shapes))
     if options.params is None:
         return subject
-    require(isinstance(options.params, Mapping), "params is a dict of arrays by name")
+    if not isinstance(options.params, Mapping):
+        raise bad_option("params", "is a dict of arrays by name")
     named = [value for value in program.main.inputs if value.name in options.params]
-    require(named, f"params names none of the inputs {listing(v.name for v in program.inputs())}")
+    if not named:
+        names = listing(value.name for value in program.inputs())
+        raise bad_option("params", f"names none of the inputs {names}")
     arrays = arrange(named, {value.name: options.params[value.name] for value in named})
     document.bind({value.name: array for value, array in zip(named, arrays)})
     return subject.of(document)
@@ -160,7 +165,11 @@ def _in_opset(subject: FileSubject, opset: int, options: Options) -> FileSubject
     if opset <= (before := subject.document.opset):
         return subject
     try:
-        require(opset <= (options.opset or opset), f"opset={options.opset} allows no more")
+        require(
+            opset <= (options.opset or opset),
+            f"{spelled('opset', options.opset)} allows no more",
+            "opset",
+        )
         subject.document.raise_opset(opset)
     except Error as error:
         raise Error(

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from ..errors import Error, listing
+from ..errors import Error, bad_option, listing
 from . import dims
 from .dims import Dim, Shape
 from .program import Value
@@ -19,7 +19,7 @@ def wanted_shapes(
     """The shapes that `shapes` gives for inputs, and the sizes that it gives for dimensions."""
     shapes = {} if shapes is None else shapes
     if not isinstance(shapes, Mapping):
-        raise Error(f"shapes must be a dict of shapes by input name, not {shapes!r}")
+        raise bad_option("shapes", f"must be a dict of shapes by input name, not {shapes!r}")
     names = {name: None for name, _ in inputs}
     symbols = dims.symbols_in([shape for _, shape in inputs])
     named = {symbol.name: symbol for symbol in sorted(filter(dims.is_named, symbols), key=str)}
@@ -29,7 +29,9 @@ def wanted_shapes(
             sizes[named[name]] = _size(name, given)
         elif name not in names:
             dimensions = f", and their dimensions {listing(named)}" if named else ""
-            raise Error(f"shapes names {name!r}, but the inputs are {listing(names)}{dimensions}")
+            raise bad_option(
+                "shapes", f"names {name!r}, but the inputs are {listing(names)}{dimensions}"
+            )
         else:
             wanted[name] = _shape(name, given)
     return wanted, sizes
@@ -63,5 +65,5 @@ def fixed_sizes(inputs: Sequence[Value], wanted: Mapping[str, Shape], named: Siz
                 fixed.setdefault(dim, size)
         if (shape := dims.substitute(value.shape, fixed)) != wanted[value.name]:
             found = Value(value.dtype, shape, value.name)
-            raise Error(f"shapes gives {wanted[value.name]} for the input {found}")
+            raise bad_option("shapes", f"gives {wanted[value.name]} for the input {found}")
     return {symbol: size for symbol, size in fixed.items() if symbol != size}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import Error, listing
+from ..errors import Error, bad_option, listing
 from ..feeds import arrange
 from ..graph.builder import constant
 from ..graph.input_names import named_inputs
@@ -21,7 +21,7 @@ def bind_params(program: Program, params: Any) -> Program:
     if params is None:
         return program
     if not isinstance(params := as_mapping(params), Mapping):
-        raise Error(f"params is a dict of arrays by name, not a {type(params).__name__}")
+        raise bad_option("params", f"is a dict of arrays by name, not a {type(params).__name__}")
     arrays: dict[Value, Any] = {}
     for entry, graph in zip(program.entries, program.entry_graphs()):
         arrays |= _by_input(params, entry, graph)

@@ -10,7 +10,7 @@ from ..analysis.simulation import Storage
 from ..analysis.solver.problem import Decision, Mode, Solution
 from ..analysis.trials import Trials
 from ..backends.cpu.target import is_a_cpu
-from ..errors import Error, listing
+from ..errors import Error, listing, spelled
 from ..formats import Narrowing
 from ..graph.program import PRECISION, Node, Program, Value
 from ..lowering.input_ranges import with_ranges_noted
@@ -52,6 +52,7 @@ class Narrowed(NamedTuple):
     unrounded: the dtypes whose rounding was taken out of the source.
     overflows: the float16 tensors that were left alone, though they overflow on the samples.
     is_strict: whether the plan may use no float32.
+    runtime_scales: for each scale that a run finds, the name of the tensor that it measures.
     """
 
     stated: Callable[[], Program]
@@ -65,6 +66,7 @@ class Narrowed(NamedTuple):
     unrounded: tuple[str, ...] = ()
     overflows: tuple[str, ...] = ()
     is_strict: bool = False
+    runtime_scales: tuple[str, ...] = ()
 
     def storage(self) -> Storage:
         found = {value.name: decision for value, decision in self.decisions.items()}
@@ -83,6 +85,7 @@ class Narrowed(NamedTuple):
         return self._replace(
             decisions={v: found for v, found in self.decisions.items() if v in values},
             products=tuple(product for product in self.products if product.name in names),
+            runtime_scales=tuple(name for name in self.runtime_scales if name in names),
         )
 
 
@@ -165,7 +168,13 @@ def narrow(source: Subject, options: Options, measures: bool) -> Narrowed:
         narrowing.unrounded,
         advice.overflows_in(planner.seen, narrowing),
         is_strict,
+        _runtime_scales(choice.solution),
     )
+
+
+def _runtime_scales(solution: Solution) -> tuple[str, ...]:
+    forms = (x for step in solution.steps.values() for x in (*step.operands.values(), step.result))
+    return tuple(scale.source.name for scale in dict.fromkeys(x.scale for x in forms) if scale)
 
 
 def _of_the_source(
@@ -197,7 +206,9 @@ def _verified(
         )
         raise Error(
             f"in float16 alone the error on the samples would be {error:.2g}. {cause}. "
-            'precision="mixed" with max_error= finds the tensors that need float32.'
+            f"{spelled('precision', 'mixed')} with {spelled('max_error=')} finds the tensors that "
+            "need float32.",
+            "precision",
         )
     return error
 

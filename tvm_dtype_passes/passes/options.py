@@ -12,7 +12,7 @@ import tvm
 from .. import dtypes
 from ..analysis.intervals import Interval
 from ..analysis.solver.problem import Mode
-from ..errors import Error, listing, require
+from ..errors import Error, bad_option, listing, require, spelled
 from ..formats import LEGALIZING, Narrowing, mixing
 from ..graph.input_shapes import Shapes
 from .boundary.specs import Spec, SpecLike
@@ -101,7 +101,9 @@ def takes_options(function: Callable[P, R]) -> Callable[P, R]:
             require(name in _AllOptions.__annotations__, f"there is no option {name!r}")
             if given[name] is not None:
                 owners = "to_onnx" if name in OnnxOptions.__annotations__ else "compile"
-                raise Error(f"{name}= has no effect on {function.__name__}; it is for {owners}")
+                raise bad_option(
+                    f"{name}=", f"has no effect on {function.__name__}; it is for {owners}"
+                )
         return function(*arguments, **given)
 
     groups = CommonOptions, PipelineOptions, CompileOptions, OnnxOptions
@@ -129,24 +131,28 @@ class Options:
         samples, ranges, patterns = self.samples, self.input_ranges, self.keep_float32 or ()
         is_whole = isinstance(self.opset, numbers.Integral) and not isinstance(self.opset, bool)
         if self.opset is not None and not (is_whole and self.opset > 0):
-            raise Error(f"opset is a positive integer, not {self.opset!r}")
+            raise bad_option("opset", f"is a positive integer, not {self.opset!r}")
         if not dtypes.is_one_of(self.bf16, "float16", "float32") and self.bf16 != "keep":
-            raise Error(f'bf16 is "float16", "float32" or "keep", not {self.bf16!r}')
+            raise bad_option("bf16", f'is "float16", "float32" or "keep", not {self.bf16!r}')
         if not dtypes.is_one_of(self.unproven, "float16", "float32"):
-            raise Error(f'unproven is "float16" or "float32", not {self.unproven!r}')
+            raise bad_option("unproven", f'is "float16" or "float32", not {self.unproven!r}')
         if self.keep_io not in (True, False, None):
-            raise Error(f"keep_io is True or False, not {self.keep_io!r}")
+            raise bad_option("keep_io", f"is True or False, not {self.keep_io!r}")
         if isinstance(samples, str) or not isinstance(samples, Iterable | None):
-            raise Error(f"samples is an iterable of feed dicts, not a {type(samples).__name__}")
+            raise bad_option(
+                "samples", f"is an iterable of feed dicts, not a {type(samples).__name__}"
+            )
         if isinstance(samples, list | tuple) and not samples:
-            raise Error("samples is empty: give at least one, or None")
+            raise bad_option("samples", "is empty: give at least one, or None")
         if not isinstance(ranges, Mapping | None):
-            raise Error(f"input_ranges is a dict of (low, high) by name, not {ranges!r}")
+            raise bad_option("input_ranges", f"is a dict of (low, high) by name, not {ranges!r}")
 
         self._check_precision()
         if isinstance(self.params, Mapping) and isinstance(self.weights, Mapping):
             both = [name for name in self.params if name in self.weights]
-            require(not both, f"{listing(both)} is in both params and weights; choose one")
+            require(
+                not both, f"{listing(both)} is in both params and weights; choose one", "weights"
+            )
 
         samples = ReadOnce(samples) if isinstance(samples, Iterator) else samples
         self.samples = [samples] if isinstance(samples, Mapping) else samples
@@ -182,32 +188,38 @@ class Options:
     def _check_precision(self) -> None:
         precision, budget = self.precision, self.max_error
         if precision not in (None, *_PRECISIONS):
-            raise Error(f'precision is "mixed", "bfloat16", "float16" or None, not {precision!r}')
+            raise bad_option(
+                "precision", f'is "mixed", "bfloat16", "float16" or None, not {precision!r}'
+            )
         if precision and not dtypes.is_one_of(self.bf16, "float16"):
-            raise Error("precision= decides on bfloat16 too, so leave out bf16=")
+            raise bad_option(
+                "precision=", f"decides on bfloat16 too, so leave out {spelled('bf16=')}"
+            )
         if precision in ("bfloat16", "float16") and dtypes.is_one_of(self.unproven, "float16"):
-            raise Error(f'unproven= has no effect with precision="{precision}"')
+            raise bad_option("unproven=", f"has no effect with {spelled('precision', precision)}")
         if precision == "float16" and (self.keep_float32 or budget is not None):
             name = "keep_float32" if self.keep_float32 else "max_error"
-            raise Error(
-                f'{name}= needs float32, and precision="float16" leaves none; use precision="mixed"'
-            )
+            strict, mixed = spelled("precision", "float16"), spelled("precision", "mixed")
+            raise bad_option(f"{name}=", f"needs float32, and {strict} leaves none; use {mixed}")
         if budget is not None:
             is_number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
-            require(
-                is_number and 0 < budget < math.inf,
-                f"max_error is a positive number, not {budget!r}",
-            )
-            require(
-                self.samples is not None, "max_error is measured on samples, so pass samples= too"
-            )
+            if not (is_number and 0 < budget < math.inf):
+                raise bad_option("max_error", f"is a positive number, not {budget!r}")
+            if self.samples is None:
+                raise bad_option(
+                    "max_error", f"is measured on samples, so pass {spelled('samples=')} too"
+                )
 
 
 def _interval(name: str, ends: Any) -> Interval:
     try:
         interval = Interval(*map(float, ends))
     except (TypeError, ValueError):
-        raise Error(f"the range of {name!r} is two numbers (low, high), not {ends!r}") from None
+        raise Error(
+            f"the range of {name!r} is two numbers (low, high), not {ends!r}", "input_ranges"
+        ) from None
     if not interval.low <= interval.high:
-        raise Error(f"the range of {name!r} is reversed or NaN: {ends!r}; give (low, high)")
+        raise Error(
+            f"the range of {name!r} is reversed or NaN: {ends!r}; give (low, high)", "input_ranges"
+        )
     return interval

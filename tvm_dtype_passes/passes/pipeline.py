@@ -7,7 +7,7 @@ from typing import NamedTuple, Unpack
 
 import tvm
 
-from ..errors import Error, listing, warn
+from ..errors import Error, listing, spelled, warn
 from ..formats import FLOAT16
 from ..graph.program import Program
 from .bind_params import bind_params
@@ -63,7 +63,7 @@ def run_passes(program: Program, options: Options) -> Outcome:
     entry, prepared = chosen_entry(program, options.entry), prepare(program, options)
     if options.params and len(prepared.inputs()) == len(program.inputs()):
         names = listing(value.name for value in program.inputs())
-        warn(f"params has no effect, since it names none of the inputs {names}", UserWarning)
+        warn(f"{spelled('params')} has no effect: it names none of the inputs {names}", UserWarning)
     prepared = keep_round_trips(prepared, options.narrowing) if options.narrowing else prepared
     reference = cast_outputs(prepared, options.output_spec).only(entry)
     narrowed = narrow(Subject(prepared), options, measures=True)
@@ -94,7 +94,7 @@ def chosen_entry(program: Program, entry: str | None) -> str:
         return program.entry
     if entry not in program.entries:
         cause = "choose one with entry=" if entry is None else f"there is no {entry!r}"
-        raise Error(f"the module's entries are {listing(program.entries)}: {cause}")
+        raise Error(f"the module's entries are {listing(program.entries)}: {cause}", "entry")
     return entry
 
 

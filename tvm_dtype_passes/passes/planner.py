@@ -18,7 +18,7 @@ from ..analysis.seeded_feeds import is_quick_to_run, seeded_feeds
 from ..analysis.solver.assign import solve
 from ..analysis.solver.problem import WIDE, Mode, Problem, Solution, Support
 from ..analysis.trials import Trials
-from ..errors import Error, listing
+from ..errors import Error, listing, spelled
 from ..formats import Narrowing
 from ..graph import dims
 from ..graph.casts import op_of
@@ -55,7 +55,9 @@ class Planner:
         self.subject, self.options, self.narrowing = subject, options, narrowing
         self.mode, meaning = options.mode, subject.meaning
         self.ranges = ranges_by_value(meaning, options.ranges)
-        self.kept = dict.fromkeys(_matching(meaning, options.patterns), "keep_float32 matches it")
+        self.kept = dict.fromkeys(
+            _matching(meaning, options.patterns), f"{spelled('keep_float32')} matches it"
+        )
         self.budget = options.max_error or self._default_budget()
         is_measured = options.samples is not None and (measures or self.budget)
         self.trials = Trials() if is_measured else None
@@ -228,9 +230,8 @@ def ranges_by_value(program: Program, ranges: Mapping[str, Interval]) -> dict[Va
     fed = [value for value in program.inputs() if not value.load]
     inputs = dict.fromkeys(value.name for value in fed)
     if unknown := [name for name in ranges if name not in inputs]:
-        raise Error(
-            f"input_ranges: there is no input {listing(unknown)}; the inputs are {listing(inputs)}"
-        )
+        problem = f"there is no input {listing(unknown)}; the inputs are {listing(inputs)}"
+        raise Error(f"{spelled('input_ranges')}: {problem}", "input_ranges")
     return {
         value: as_rounded(interval) if dtypes.is_float(value.dtype) else interval
         for value in fed
@@ -249,6 +250,7 @@ def _matching(program: Program, patterns: Iterable[str]) -> set[Value]:
         }
         if not matches:
             ops = listing(sorted({node.op for node in program.walk()}), most=60)
-            raise Error(f"keep_float32: {pattern!r} matches no tensor and no op; the ops are {ops}")
+            problem = f"{pattern!r} matches no tensor and no op; the ops are {ops}"
+            raise Error(f"{spelled('keep_float32')}: {problem}", "keep_float32")
         found |= matches
     return found

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from ... import dtypes
-from ...errors import Error, listing
+from ...errors import Error, listing, spelled
 from ...gc_pause import gc_paused
 from ...graph import dims, products
 from ...graph.casts import copied_operand
@@ -85,7 +85,9 @@ class _Solver:
             held = WIDE
         elif self.is_strict and is_outer:
             self._require_fit(
-                values, "it is an input or an output", "keep_io=True leaves those wide"
+                values,
+                "it is an input or an output",
+                f"{spelled('keep_io', True)} leaves those wide",
             )
         elif self.is_strict:
             lows = (self.windows[value].low for value in values)
@@ -583,7 +585,8 @@ class _Solver:
         return Error(
             f"{names} may be {2.0**size:g} times too large for "
             f"{self.target.name}, and {obstacle}. {remedy or 'Make it smaller in the model'}, and "
-            'precision="mixed" keeps such tensors in float32.'
+            f"{spelled('precision', 'mixed')} keeps such tensors in float32.",
+            "precision",
         )
 
 

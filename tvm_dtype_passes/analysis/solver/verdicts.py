@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ...errors import Error, listing
+from ...errors import Error, listing, spelled
 from ...graph import dims
 from ...graph.casts import copied_operand
 from ...graph.program import Node, Value, reachable
@@ -220,7 +220,9 @@ class Verdicts:
         if unknown := [value.name for value in self.wide if value in self.facts]:
             raise Error(
                 f"no scale is known to suit {listing(unknown, most=5)}, since no bound is tight "
-                "enough and no sample reaches them; pass samples= that do, or input_ranges="
+                f"enough and no sample reaches them; pass {spelled('samples=')} that do, or "
+                f"{spelled('input_ranges=')}",
+                "samples",
             )
 
     def _make_room_for_an_epsilon(self, node: Node) -> None:
@@ -246,7 +248,8 @@ class Verdicts:
         if node.is_foreign and not node.attrs.get("is_onnx"):
             raise Error(f"{node.attrs.get('kernel', node.op)!r} cannot change its dtypes")
         if node.has(Trait.QUANTIZES):
-            raise Error(f'{node.described} needs float32; precision="mixed" leaves it that')
+            mixed = spelled("precision", "mixed")
+            raise Error(f"{node.described} needs float32; {mixed} leaves it that", "precision")
         makes_integers = node.has(Trait.WHOLE) and node.has(Trait.STEP)
         makes_integers |= node.op == "cast" and "int" in node.output.dtype
         if (node.has(Trait.PERIODIC) or makes_integers) and (
@@ -255,10 +258,12 @@ class Verdicts:
             # A sample says nothing of how far positions may go.
             peak = (facts.bound if facts.is_synthetic else facts.observed or facts.bound).peak
             if peak > (2**self.target.bits if makes_integers else _LARGEST_ANGLE):
-                otherwise = "fix its size with shapes=, or " * facts.is_synthetic
+                otherwise = f"fix its size with {spelled('shapes=')}, or " * facts.is_synthetic
                 raise Error(
                     f"{node.described} needs more bits of {x.name!r} than {self.target.name} has, "
-                    f'since that may reach {peak:.3g}; {otherwise}use precision="mixed"'
+                    f"since that may reach {peak:.3g}; {otherwise}use "
+                    f"{spelled('precision', 'mixed')}",
+                    "precision",
                 )
 
 

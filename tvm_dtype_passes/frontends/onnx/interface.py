@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from ... import dtypes
-from ...errors import Error
+from ...errors import Error, spelled
 from ...graph import dims
 from ...graph.builder import constant, op
 from ...graph.dims import Dim, Shape
@@ -76,7 +76,9 @@ def declared_value(info: onnx.ValueInfoProto, wanted: Shape | None) -> Value:
     if tensor.HasField("shape"):
         return Value(dtype, tuple(map(_dimension, tensor.shape.dim)), info.name)
     if wanted is None:
-        raise Error(f"{owner} has no declared rank; give its shape with shapes=")
+        raise Error(
+            f"{owner} has no declared rank; give its shape with {spelled('shapes=')}", "shapes"
+        )
     return Value(dtype, tuple(dims.fresh() for _ in wanted), info.name)
 
 

@@ -116,7 +116,8 @@ class Spec:
             if len(self._entries) not in counts.values():
                 had = " or ".join(map(str, sorted(set(counts.values()))))
                 raise Error(
-                    f"a list of {len(self._entries)} dtypes for {had} {self.side}s; {known}"
+                    f"a list of {len(self._entries)} dtypes for {had} {self.side}s; {known}",
+                    f"{self.side}s",
                 )
             places = {
                 at: name for at, name in places.items() if counts[at[0]] == len(self._entries)
@@ -135,13 +136,15 @@ class Spec:
                 if isinstance(number, str) and fnmatch.fnmatchcase(name, key)
             ]
             if not matches:
-                raise Error(f"there is no {self.side} {key!r}; {known}")
+                raise Error(f"there is no {self.side} {key!r}; {known}", f"{self.side}s")
             for place in matches:
                 (exact if named else matched).setdefault(place, []).append(entry)
         found = matched | exact
         for place, (entry, *others) in found.items():
             if any(other != entry for other in others):
-                raise Error(f"two dtypes are asked for the {self.side} {places[place]!r}")
+                raise Error(
+                    f"two dtypes are asked for the {self.side} {places[place]!r}", f"{self.side}s"
+                )
         return {place: entry for place, (entry, *_) in found.items() if entry}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .... import dtypes
-from ....errors import Error, require
+from ....errors import Error, require, spelled
 from ....graph import dims, needs
 from ....graph.builder import constant, op, stating_needs
 from ....graph.casts import cast
@@ -61,7 +61,11 @@ def number(x: Any, what: str) -> Any:
 
 
 def static(dim: Dim, what: str) -> int:
-    require(isinstance(dim, int), f"{what} must be static, not {dim}; fix it with shapes=")
+    require(
+        isinstance(dim, int),
+        f"{what} must be static, not {dim}; fix it with {spelled('shapes=')}",
+        "shapes",
+    )
     return dim
 
 
