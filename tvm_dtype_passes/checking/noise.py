@@ -83,17 +83,14 @@ class _Noise:
         return [*arrays[:at], np.where(np.isfinite(x), x + x * errors, x), *arrays[at + 1 :]]
 
     def _is_narrow(self, product: Node) -> bool:
-        """Whether the plan gives it operands of 16 bits."""
-        held = {
-            self.storage.operands_of(product) or self.storage.dtypes.get(x.name)
-            for x in product.inputs
-        }
-        return held <= {*dtypes.HALVES}
+        """Whether a plan leaves its weights in 16 bits, whatever its other operand has."""
+        held = self.storage.operands_of(product), self.storage.dtype_of(product.inputs[1])
+        return bool(self.storage.dtypes) and any(dtype in dtypes.HALVES for dtype in held)
 
     def _in_blocks(self, product: Node, x: np.ndarray) -> np.ndarray:
         """The kernels may round each row again, to integers. The weights' error is less."""
         depth = products.term_count(product)
-        if not (isinstance(depth, int)):
+        if not isinstance(depth, int):
             return x
         step = block_scales.rounding_of(x, products.inner_axis(product, 0), depth)
         return x + step * (self.rng.random(x.shape, "float32") - 0.5) * 2**_MARGIN
