@@ -39,7 +39,7 @@ test-floors: .venv/floors/ready
 		$(patsubst %,tests/frontends/test_onnx_%.py,files opsets)
 
 test-models: .venv/relax/torch .venv/relay/torch $(patsubst %,$(MODELS)/%/done,minilm t5 vit)
-	MODELS=$(MODELS) $(RELAX)/python -m pytest -q tests/models
+	MODELS=$(MODELS) $(RELAX)/python -m pytest -q tests/models -m ""
 	MODELS=$(MODELS) $(RELAY)/python -m pytest -q tests/models
 
 test-minilm: .venv/relax/torch $(MODELS)/minilm/done

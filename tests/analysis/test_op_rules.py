@@ -12,7 +12,7 @@ from tvm_dtype_passes.analysis import intervals
 from tvm_dtype_passes.analysis.intervals import Interval
 from tvm_dtype_passes.analysis.underflow import _GAINS
 from tvm_dtype_passes.graph.program import Node, Value
-from tvm_dtype_passes.graph.signatures import SHUFFLES, SIGNATURES
+from tvm_dtype_passes.graph.signatures import SHUFFLES, SIGNATURES, Operand
 from tvm_dtype_passes.reference.interpreter import Interpreter, compute
 from tvm_dtype_passes.reference.kernels import KERNELS
 
@@ -88,7 +88,7 @@ def draws(node, arrays, count):
 
     def draw(array, role):
         is_float = dtypes.is_float(array.dtype)
-        if role == "i" and not is_float:
+        if role is Operand.INDEPENDENT and not is_float:
             return Interval(float(array.min()), float(array.max())), array
         low, high = np.sort(rng.choice(ENDS, 2)).astype("float64" if is_float else "int64")
         inside = rng.choice([low, high, *rng.uniform(low, high, 2), np.clip(0, low, high)], 3)

@@ -9,6 +9,7 @@ import itertools
 import numpy as np
 
 from tvm_dtype_passes import dtypes
+from tvm_dtype_passes.graph.signatures import Operand
 from tvm_dtype_passes.reference.interpreter import Interpreter, compute
 
 # Kernels compute in float32, and their exp, erf, tanh and sigmoid are three steps off at most.
@@ -56,7 +57,12 @@ def _spread(node, run, exact, operands, errors):
     kind, x, error = node.kind, operands[0], errors[0]
     if kind == "move":
         roles = node.signature.roles(len(operands))
-        return run(*(a if role == "i" else e for role, a, e in zip(roles, operands, errors)))
+        return run(
+            *(
+                a if role is Operand.INDEPENDENT else e
+                for role, a, e in zip(roles, operands, errors)
+            )
+        )
     if kind == "product":
         a, b = map(abs, operands)
         return run(error + NOISE * a, b) + run(a + error, errors[1])

@@ -456,3 +456,26 @@ def test_an_unknown_op_is_named(torch):
     network = module_of(torch, lambda torch, x: torch.special.bessel_j0(x))
     with pytest.raises(dp.Error, match="bessel_j0"):
         dp.from_exported_program(torch.export.export(network, (torch.ones(3),)))
+
+
+def test_a_dict_of_outputs_keeps_its_names(torch):
+    def function(torch, x):
+        return x + 1, {"none": None, "twice": x * 2, "parts": [x - 1, {"x": x}]}
+
+    program = torch.export.export(module_of(torch, function), (torch.ones(1),))
+    got = {name: x.item() for name, x in dp.evaluate(program, {"x": [3]}).items()}
+    assert got == {"output_0": 4, "twice": 6, "parts_0": 2, "parts_1_x": 3}
+
+
+def test_a_change_of_state_is_refused_with_its_true_cause(torch):
+    class Cached(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", torch.zeros(2, 2))
+
+        def forward(self, x):
+            return self.cache.add_(x) * 2
+
+    for network, cause in (Cached().eval(), "as an input"), (torch.nn.BatchNorm1d(2), "eval"):
+        with pytest.raises(dp.Error, match=f"changes its state .*{cause}"):
+            dp.explain(torch.export.export(network, (torch.ones(2, 2),)))

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..graph import dims, products
 from ..graph.program import Node
-from ..graph.signatures import SHUFFLES, Trait, ops_of, ops_with
+from ..graph.signatures import SHUFFLES, Operand, Trait, ops_of, ops_with
 from ..reference.kernels import KERNELS
 
 
@@ -124,7 +124,7 @@ def _power(node: Node, base: Interval, exponent: Interval) -> Interval:
 
 def _moved(node: Node, *operands: Interval) -> Interval:
     roles = node.signature.roles(len(operands))
-    return hull(*(x for x, role in zip(operands, roles) if role != "i"))
+    return hull(*(x for x, role in zip(operands, roles) if role is not Operand.INDEPENDENT))
 
 
 def _shuffled(node: Node, x: Interval, *_: Interval) -> Interval:

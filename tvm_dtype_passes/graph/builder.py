@@ -16,7 +16,7 @@ from ..errors import Error
 from . import dims, needs
 from .program import BUILDING, Graph, Node, Role, Source, Value, defined_symbols
 from .shapes import SHAPES
-from .signatures import SIGNATURES, Trait
+from .signatures import SIGNATURES, Operand, Trait
 
 T = TypeVar("T")
 
@@ -114,12 +114,18 @@ def emit(name: str, *operands: Any, dtype: str | None = None, **attrs: Any) -> A
     """
     signature = SIGNATURES[name]
     roles = signature.roles(len(operands))
-    data = [x for x, role in zip(operands, roles) if role != "i" and isinstance(x, Value)]
+    data = [
+        x
+        for x, role in zip(operands, roles)
+        if role is not Operand.INDEPENDENT and isinstance(x, Value)
+    ]
     if len({value.dtype for value in data}) > 1:
         raise Error(f"{name} needs operands of one dtype, not {' and '.join(map(repr, data))}")
     data_dtype = data[0].dtype if data else dtype
     inputs = [
-        x if isinstance(x, Value) else constant(x, None if role == "i" else data_dtype)
+        x
+        if isinstance(x, Value)
+        else constant(x, None if role is Operand.INDEPENDENT else data_dtype)
         for x, role in zip(operands, roles)
     ]
     attrs = signature.defaults | attrs

@@ -10,8 +10,8 @@ import sympy
 from . import size_bounds
 from .size_bounds import Max, Min
 
-Symbol: TypeAlias = Any
-Dim: TypeAlias = Any
+Symbol: TypeAlias = sympy.Symbol
+Dim: TypeAlias = int | sympy.Expr
 Shape: TypeAlias = tuple[Dim, ...]
 T = TypeVar("T")
 
@@ -40,17 +40,17 @@ def is_static(dims: Iterable[Dim]) -> bool:
 def normal(dim: Dim) -> Dim:
     """One spelling for equal dimensions, and an int for a number."""
     if isinstance(dim, sympy.Expr):
-        dim = _expanded(dim)
-        return int(dim) if dim.is_number else dim
+        expanded = _expanded(dim)
+        return int(expanded) if expanded.is_number else expanded
     return int(dim)
 
 
 @functools.lru_cache(2**14)
-def _expanded(dim: Dim) -> Dim:
+def _expanded(dim: sympy.Expr) -> sympy.Expr:
     return dim.expand().replace(sympy.floor, _merged_floor).expand()
 
 
-def _merged_floor(quotient: Dim) -> Dim:
+def _merged_floor(quotient: sympy.Expr) -> Dim:
     """`(a // m + b) // n` is `(a + b * m) // (m * n)`, so a chain of strides is one division."""
     numerator, divisor = quotient.as_numer_denom()
     terms = sympy.Add.make_args(numerator)

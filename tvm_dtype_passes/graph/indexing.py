@@ -22,7 +22,7 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
         if rest == 0 or shape.count(-1) > 1:
             raise Error(f"cannot reshape {x} to {shape}")
         inferred = dims.normal(dims.size(x.shape) // rest)
-        if not dims.is_static([inferred]) and not inferred.is_polynomial():
+        if not isinstance(inferred, int) and not inferred.is_polynomial():
             with stating_needs():
                 needs.at_most(1, rest, "cannot reshape {} to {}", x.shape, shape)
         shape = tuple(inferred if d == -1 else d for d in shape)

@@ -15,7 +15,7 @@ import numpy as np
 
 from . import dims, verifier
 from .dims import Shape
-from .signatures import Signature, Trait, signature
+from .signatures import Operand, Signature, Trait, signature
 
 # The attributes that we give an entry.
 OUTPUT_NAMES, CONVERTED_WEIGHTS, PRECISION = "output_names", "converted_weights", "dtype_precision"
@@ -151,7 +151,7 @@ class Node:
     def data(self) -> list[Value]:
         """The operands whose numbers it works on, without indices and conditions."""
         roles = self.signature.roles(len(self.inputs))
-        return [value for value, role in zip(self.inputs, roles) if role != "i"]
+        return [value for value, role in zip(self.inputs, roles) if role is not Operand.INDEPENDENT]
 
     @property
     def is_foreign(self) -> bool:

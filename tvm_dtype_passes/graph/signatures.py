@@ -50,6 +50,14 @@ class Trait(enum.Flag):
     POOL = enum.auto()
 
 
+class Operand(enum.Enum):
+    """The role of an operand."""
+
+    DATA = enum.auto()  # all data has one dtype
+    FILL = enum.auto()  # a fill value or a bound, which has the data's dtype and saturates to it
+    INDEPENDENT = enum.auto()  # its dtype is its own, as that of an index or a condition is
+
+
 class Scaling(enum.Enum):
     """What an op does with an operand that is stored divided by a power of two."""
 
@@ -68,9 +76,7 @@ class Signature:
     """
     kind: "elementwise"; "move", whose result consists of its data operands' elements;
         "reduce", which combines many elements; "product"; "create"; or "control".
-    operands: a letter for each, of which the last repeats. "d" is data, and all data has one
-        dtype. "f" is a fill value or a bound, which has the data's dtype and saturates to it.
-        "i" is independent of the data, as an index or a condition is.
+    operands: the role of each, of which the last repeats.
     results: for each, "data", a dtype, or "declared" where the node says which.
     defaults: of its attributes.
     gain: the most by which it can magnify an error in an operand, if that is a constant.
@@ -81,7 +87,7 @@ class Signature:
 
     kind: str
     traits: Trait = Trait.NONE
-    operands: str = "d"
+    operands: tuple[Operand, ...] = (Operand.DATA,)
     results: tuple[str, ...] = ("data",)
     defaults: dict[str, Any] = field(default_factory=dict)
     gain: float = math.inf
@@ -90,8 +96,8 @@ class Signature:
     scaling: tuple[Scaling, ...] = (Scaling.NONE,)
     degree: float = 1
 
-    def roles(self, count: int) -> str:
-        return self.operands.ljust(count, self.operands[-1])[:count]
+    def roles(self, count: int) -> tuple[Operand, ...]:
+        return (self.operands + self.operands[-1:] * count)[:count]
 
     def result_dtypes(self, data: str, declared: str | None) -> list[str]:
         named = {"data": data, "declared": declared or data}
@@ -109,6 +115,7 @@ def _row(names: str, kind: str, traits: Trait = Trait.NONE, *rest: Any, **fields
 
 
 T = Trait
+_DATA, _FILL, _INDEPENDENT = (Operand.DATA,), (Operand.FILL,), (Operand.INDEPENDENT,)
 _BOOL, _DECLARED, _POSITIVE = ("bool",), ("declared",), (0, math.inf)
 _RISING, _PICKS = T.FRACTIONAL | T.MONOTONE, T.EXACT | T.ROUNDS_ONCE
 _MOVES, _ROUNDS = _PICKS | T.KEEPS_UNIT, T.MONOTONE | T.STEP | T.WHOLE
@@ -137,7 +144,7 @@ _row("sign", "elementwise", T.MONOTONE | T.WHOLE | T.ROUNDS_ONCE | T.LOSES_NAN)
 _row("negative abs", "elementwise", _PICKS, gain=1)
 _row("relu", "elementwise", _MOVES | T.MONOTONE | T.LOSES_NAN | T.ACTIVATION, gain=1)
 _row("maximum minimum", "elementwise", _MOVES | T.LOSES_NAN, gain=1)
-_row("clip", "elementwise", _MOVES | T.LOSES_NAN | T.ACTIVATION, "df", gain=1)
+_row("clip", "elementwise", _MOVES | T.LOSES_NAN | T.ACTIVATION, _DATA + _FILL, gain=1)
 _row("add", "elementwise", T.SUM | T.ROUNDS_ONCE, gain=1)
 _row("subtract", "elementwise", T.SUM | T.ROUNDS_ONCE | T.CANCELS, gain=1)
 _row("bias_add", "elementwise", T.SUM | T.ROUNDS_ONCE | T.KEEPS_UNIT, gain=1)
@@ -146,27 +153,35 @@ _row("divide", "elementwise", T.DIVISION | T.ROUNDS_ONCE, pole=1)
 _row("floor_divide mod floor_mod", "elementwise", T.DIVISION | T.PERIODIC, pole=1)
 _row("power", "elementwise", pole=0)
 _COMPARES = T.COMPARISON | T.STEP | T.ROUNDS_ONCE
-_row("equal not_equal less less_equal greater greater_equal", "elementwise", _COMPARES, "d", _BOOL)
-_row("isnan isinf isfinite", "elementwise", T.TEST | T.ROUNDS_ONCE, "d", _BOOL)
+_row(
+    "equal not_equal less less_equal greater greater_equal", "elementwise", _COMPARES, _DATA, _BOOL
+)
+_row("isnan isinf isfinite", "elementwise", T.TEST | T.ROUNDS_ONCE, _DATA, _BOOL)
 _row("logical_not logical_and logical_or logical_xor", "elementwise", T.LOGIC)
 _row("bitwise_not bitwise_and bitwise_or bitwise_xor left_shift right_shift", "elementwise", T.BITS)
-_row("cast", "elementwise", T.KEEPS_UNIT, "i", _DECLARED, gain=1)
+_row("cast", "elementwise", T.KEEPS_UNIT, _INDEPENDENT, _DECLARED, gain=1)
 # Without an axis, the scale and the zero point broadcast.
-_row("quantize", "elementwise", T.QUANTIZES, "i", _DECLARED, axis=None, division="float32")
-_row("dequantize", "elementwise", T.QUANTIZES, "i", _DECLARED, axis=None)
-_row("batch_norm", "elementwise", T.FRACTIONAL | T.CANCELS, "d", ("data",) * 3, pole=4)
+_row("quantize", "elementwise", T.QUANTIZES, _INDEPENDENT, _DECLARED, axis=None, division="float32")
+_row("dequantize", "elementwise", T.QUANTIZES, _INDEPENDENT, _DECLARED, axis=None)
+_row("batch_norm", "elementwise", T.FRACTIONAL | T.CANCELS, _DATA, ("data",) * 3, pole=4)
 
 # A barrier is an identity that TVM does not fuse across.
 _row("identity barrier reshape squeeze expand_dims", "move", _MOVES | T.VIEW | T.RESHAPE, gain=1)
 _row("transpose slice split flip", "move", _MOVES | T.VIEW, gain=1)
 _row("broadcast_to concat stack tile repeat", "move", _MOVES, gain=1)
-_row("reshape_to broadcast_to_shape index trilu", "move", _MOVES, "di", gain=1)
-_row("gather_elements gather_nd", "move", _MOVES | T.INDEXED, "di", gain=1)
-_row("take", "move", _MOVES | T.INDEXED, "di", gain=1, mode="raise")
-_row("where", "move", _MOVES, "if", gain=1)
-_row("pad", "move", _MOVES, "df", gain=1, mode="constant")
+_row("reshape_to broadcast_to_shape index trilu", "move", _MOVES, _DATA + _INDEPENDENT, gain=1)
+_row("gather_elements gather_nd", "move", _MOVES | T.INDEXED, _DATA + _INDEPENDENT, gain=1)
+_row("take", "move", _MOVES | T.INDEXED, _DATA + _INDEPENDENT, gain=1, mode="raise")
+_row("where", "move", _MOVES, _INDEPENDENT + _FILL, gain=1)
+_row("pad", "move", _MOVES, _DATA + _FILL, gain=1, mode="constant")
 
-_row("scatter_elements", "reduce", T.INDEXED | T.SAME_SHAPE, "did", reduction="update")
+_row(
+    "scatter_elements",
+    "reduce",
+    T.INDEXED | T.SAME_SHAPE,
+    _DATA + _INDEPENDENT + _DATA,
+    reduction="update",
+)
 _row("sum", "reduce", T.ADDS_UP, keepdims=False)
 _row("prod", "reduce", keepdims=False)
 _row("mean", "reduce", T.ADDS_UP, gain=1, keepdims=False)
@@ -176,13 +191,13 @@ _row("all any", "reduce", T.LOGIC, keepdims=False)
 # twice that. Without `signed`, no element is negative.
 _row("scale_of", "reduce", keepdims=True, signed=True)
 _row("variance std", "reduce", T.FRACTIONAL | T.ADDS_UP, keepdims=False, correction=0)
-_row("argmax argmin", "reduce", T.POSITION, "d", _DECLARED, keepdims=False, last=False)
+_row("argmax argmin", "reduce", T.POSITION, _DATA, _DECLARED, keepdims=False, last=False)
 _SCANS = T.ACCUMULATES | T.SAME_SHAPE
-_row("cumsum", "reduce", _SCANS | T.ADDS_UP, "d", _DECLARED, exclusive=False)
-_row("cumprod", "reduce", _SCANS, "d", _DECLARED, exclusive=False)
+_row("cumsum", "reduce", _SCANS | T.ADDS_UP, _DATA, _DECLARED, exclusive=False)
+_row("cumprod", "reduce", _SCANS, _DATA, _DECLARED, exclusive=False)
 _row("sort", "reduce", T.SORT | T.SAME_SHAPE, gain=1, descending=False)
-_row("argsort", "reduce", T.SORT | T.POSITION | T.SAME_SHAPE, "d", _DECLARED, descending=False)
-_row("topk", "reduce", T.SORT | T.POSITION, "d", ("data", "declared"), largest=True)
+_row("argsort", "reduce", T.SORT | T.POSITION | T.SAME_SHAPE, _DATA, _DECLARED, descending=False)
+_row("topk", "reduce", T.SORT | T.POSITION, _DATA, ("data", "declared"), largest=True)
 _SOFTMAX = T.SOFTMAX | T.FRACTIONAL | T.EXPONENTIAL | T.SAME_SHAPE | T.ADDS_UP
 _row("softmax", "reduce", _SOFTMAX | T.PROBABILITY)
 _row("log_softmax", "reduce", _SOFTMAX)
@@ -194,26 +209,28 @@ _row("max_pool", "reduce", T.POOL | T.EXACT, gain=1, layout=None, overhang=None)
 _row("avg_pool", "reduce", _AVERAGES, gain=1, layout=None, overhang=None, count_padding=False)
 _row("adaptive_max_pool", "reduce", T.POOL | T.EXACT, gain=1)
 _row("adaptive_avg_pool", "reduce", _AVERAGES, gain=1)
-_row("resize", "reduce", T.POOL, "di", _DECLARED)  # TVM's own
-_row("interpolate", "reduce", T.POOL, "di")  # by indices and weights for each of its axes
+_row("resize", "reduce", T.POOL, _DATA + _INDEPENDENT, _DECLARED)  # TVM's own
+_row(
+    "interpolate", "reduce", T.POOL, _DATA + _INDEPENDENT
+)  # by indices and weights for each of its axes
 
-_row("matmul", "product", T.ACCUMULATES, "d", _DECLARED, transpose_a=False, transpose_b=False)
-_row("conv conv_transpose", "product", T.ACCUMULATES, "d", _DECLARED, groups=1, layouts=None)
+_row("matmul", "product", T.ACCUMULATES, _DATA, _DECLARED, transpose_a=False, transpose_b=False)
+_row("conv conv_transpose", "product", T.ACCUMULATES, _DATA, _DECLARED, groups=1, layouts=None)
 
-_row("full", "create", _PICKS, "f", _DECLARED, gain=1)
-_row("one_hot", "create", T.NONE, "if", _DECLARED)
-_row("arange", "create", T.NONE, "i", _DECLARED, start=0, step=1)
-_row("eye", "create", T.WHOLE, "i", _DECLARED)
-_row("size shape_of", "create", T.NONE, "i", _DECLARED)
+_row("full", "create", _PICKS, _FILL, _DECLARED, gain=1)
+_row("one_hot", "create", T.NONE, _INDEPENDENT + _FILL, _DECLARED)
+_row("arange", "create", T.NONE, _INDEPENDENT, _DECLARED, start=0, step=1)
+_row("eye", "create", T.WHOLE, _INDEPENDENT, _DECLARED)
+_row("size shape_of", "create", T.NONE, _INDEPENDENT, _DECLARED)
 # "require" tests a need of `needs.py`, and "guard" is the kernel that tests several.
-_row("require", "control", T.GUARD, "i", ())
-_row("guard", "control", T.GUARD, "i", _BOOL)
+_row("require", "control", T.GUARD, _INDEPENDENT, ())
+_row("guard", "control", T.GUARD, _INDEPENDENT, _BOOL)
 # It tests indices against a size, and counts them from the start.
 _row("require_indices", "elementwise", T.NONE)
 # It hands on an input whose numbers lie from `low` to `high`. Only the back end has it.
 _row("require_range", "elementwise", T.NONE)
 # "bind" makes the elements of an int64 vector the values of symbols.
-_row("bind if call", "control", T.NONE, "i")
+_row("bind if call", "control", T.NONE, _INDEPENDENT)
 
 # TVM runs these, and all that we know is that they move the elements of their first operand.
 _SHUFFLES = """layout_transform reshape_like slice_like broadcast_to_like contrib_reverse_reshape
@@ -222,8 +239,8 @@ _SHUFFLES = """layout_transform reshape_like slice_like broadcast_to_like contri
     strided_slice sliding_window device_copy on_device to_vdevice hint_on_device wrap_param
     builtin.stop_lift_params annotation.compiler_begin annotation.compiler_end reshape squeeze"""
 SHUFFLES = [f"{ir}.{name}" for ir in ("relay", "relax") for name in _SHUFFLES.split()]
-_row(" ".join(SHUFFLES), "move", _MOVES, "di", gain=1)
-_row("kv_cache_create kv_cache_append kv_cache_view", "opaque", T.CACHE, "i", _DECLARED)
+_row(" ".join(SHUFFLES), "move", _MOVES, _DATA + _INDEPENDENT, gain=1)
+_row("kv_cache_create kv_cache_append kv_cache_view", "opaque", T.CACHE, _INDEPENDENT, _DECLARED)
 
 
 def _scaling(names: str, *scaling: Scaling, degree: float = 1) -> None:
@@ -249,7 +266,7 @@ _scaling("argmax argmin argsort isnan isinf isfinite sign shape_of", S.ANY)
 _scaling("log", S.LOGARITHM)
 _scaling("tanh sigmoid erf", S.SATURATES)
 
-_OPAQUE = Signature("opaque", T.NONE, "i", _DECLARED)
+_OPAQUE = Signature("opaque", T.NONE, _INDEPENDENT, _DECLARED)
 
 
 def signature(op: str) -> Signature:

@@ -8,11 +8,11 @@ import functools
 import math
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import sympy
 
-Expr: TypeAlias = Any
+Expr: TypeAlias = sympy.Expr
 Interval: TypeAlias = tuple[Fraction | float, Fraction | float]
 
 _MAX_PROOF_STEPS = 48

@@ -8,7 +8,7 @@ from .. import dtypes
 from ..dtypes import FLOATS, HALVES, INTEGERS
 from ..errors import Error
 from ..graph.program import Node, Role, Value
-from ..graph.signatures import SIGNATURES, Trait, ops_of, ops_with
+from ..graph.signatures import SIGNATURES, Operand, Trait, ops_of, ops_with
 
 DEFINED = "defined"  # by simpler ops, in `definitions.py`
 REFUSED = "refused"
@@ -88,10 +88,10 @@ def working_dtypes(node: Node) -> tuple[list[str], list[str]]:
             raise Error(f"{node} has no meaning on {dtype}")
         return found if found and found != DEFINED else dtype
 
-    def operand(dtype: str, role: str) -> str:
-        if role == "i" and node.has(Trait.INDEXED) and dtype in INTEGERS:
+    def operand(dtype: str, role: Operand) -> str:
+        if role is Operand.INDEPENDENT and node.has(Trait.INDEXED) and dtype in INTEGERS:
             return dtype if dtype == "int32" else "int64"  # TVM finds an address in this dtype
-        if role == "i":
+        if role is Operand.INDEPENDENT:
             return working(dtype) if dtype in HALVES else dtype
         if sign.kind == "product" and data in ("float16", *INTEGERS):
             return dtype  # it accumulates in the dtype of its result
@@ -117,7 +117,7 @@ def immediate(value: Value) -> float:
 def has_immediates(node: Node) -> bool:
     """Whether TVM can fold a node's fills and bounds into its code, as it insists on doing."""
     roles = node.signature.roles(len(node.inputs))
-    fills = [value for value, role in zip(node.inputs, roles) if role == "f"]
+    fills = [value for value, role in zip(node.inputs, roles) if role is Operand.FILL]
     if not all(_is_immediate(value, node.op) for value in fills):
         return False
     return node.op != "clip" or immediate(fills[0]) <= immediate(fills[1])  # else its lower wins

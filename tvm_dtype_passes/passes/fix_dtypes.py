@@ -15,6 +15,7 @@ from ..graph.builder import constant, repeat
 from ..graph.casts import cast
 from ..graph.plan import Plan
 from ..graph.program import Node, Program, Value
+from ..graph.signatures import Operand
 from ..lowering.conversions import convert
 from ..lowering.mending import mend
 from ..lowering.working_dtypes import needs_definition
@@ -42,7 +43,9 @@ def _is_mismatched(node: Node) -> bool:
     found = {value.dtype for value in node.data}
     if node.kind == "product" and found <= set(dtypes.INTEGERS):
         return False  # uint8 times int8 is what a quantized model means
-    return len(found | {node.output.dtype} if "f" in node.signature.operands else found) > 1
+    return (
+        len(found | {node.output.dtype} if Operand.FILL in node.signature.operands else found) > 1
+    )
 
 
 def _misdeclares(node: Node) -> bool:
@@ -58,15 +61,15 @@ def _misdeclares(node: Node) -> bool:
 
 def _follow_data(node: Node, operands: tuple[Value, ...], constants: Constants) -> list[Value]:
     sign, roles = node.signature, node.signature.roles(len(operands))
-    data = [value for value, role in zip(node.inputs, roles) if role == "d"]
+    data = [value for value, role in zip(node.inputs, roles) if role is Operand.DATA]
     dtype = _common_dtype(data, constants) if data else node.output.dtype
 
-    def follow(old: Value, new: Value, role: str) -> Value:
-        if role == "i" or old.dtype == dtype:
+    def follow(old: Value, new: Value, role: Operand) -> Value:
+        if role is Operand.INDEPENDENT or old.dtype == dtype:
             return new
         if old not in constants:
-            return convert(new, dtype, rounding=False) if role == "f" else cast(new, dtype)
-        array = _saturate(constants[old], dtype, node) if role == "f" else constants[old]
+            return convert(new, dtype, rounding=False) if role is Operand.FILL else cast(new, dtype)
+        array = _saturate(constants[old], dtype, node) if role is Operand.FILL else constants[old]
         return constant(array, dtype, old.name)
 
     inputs = list(map(follow, node.inputs, operands, roles))

@@ -11,7 +11,7 @@ from ..graph.program import Program
 from ..interrupts import callback
 from ..tvm_ir.version import keep_class_across_tvm
 
-Pass: TypeAlias = Any  # a tvm.transform.Pass
+Pass: TypeAlias = tvm.transform.Pass
 # It returns the program that it was given when it has nothing to do.
 Step: TypeAlias = Callable[[Program], Program]
 

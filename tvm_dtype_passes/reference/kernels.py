@@ -12,7 +12,7 @@ from ..graph import needs
 from ..graph.signatures import Trait, ops_of, ops_with
 from . import windows
 
-Array: TypeAlias = Any
+Array: TypeAlias = np.ndarray
 Axes: TypeAlias = tuple[int, ...]
 
 
@@ -116,7 +116,7 @@ def _mean(x: Array, axes: Axes, keepdims: bool) -> Array:
 
 
 def _variance(
-    x: Array, mean: Array = None, *, axes: Axes, keepdims: bool, correction: int
+    x: Array, mean: Array | None = None, *, axes: Axes, keepdims: bool, correction: int
 ) -> Array:
     x = x.astype("float64")
     deviations = x - (x.mean(axes, keepdims=True) if mean is None else mean)
@@ -181,13 +181,21 @@ def _log_softmax(x: Array, axis: int) -> Array:
     return shifted - np.log1p(rest + (peaks.sum(axis, keepdims=True) - 1))
 
 
-def _affine(x: Array, gamma: Array, beta: Array, along: Axes, center: bool, scale: bool) -> Array:
+def _affine(
+    x: Array, gamma: Array, beta: Array | None, along: Axes, center: bool, scale: bool
+) -> Array:
     x = x * _along(gamma, along, x.ndim) if scale else x
     return x + _along(beta, along, x.ndim) if center and beta is not None else x
 
 
 def _norm(
-    x: Array, gamma: Array, beta: Array = None, *, axes: Axes, groups: int | None, **attrs: Any
+    x: Array,
+    gamma: Array,
+    beta: Array | None = None,
+    *,
+    axes: Axes,
+    groups: int | None,
+    **attrs: Any,
 ) -> Array:
     """Normalize over `axes`, then scale and shift `along` others. An RMS norm has no beta."""
     y = x

@@ -62,7 +62,8 @@ def _each(rule: Callable[..., Any], *operands: np.ndarray) -> Any:
 
 
 def _is_nonzero(item: Dim) -> bool | None:
-    return _choose(_equal(item, 0), False, True)
+    is_zero = _equal(item, 0)
+    return None if is_zero is None else not is_zero
 
 
 def _choose(condition: bool | None, a: Dim | None, b: Dim | None) -> Dim | None:

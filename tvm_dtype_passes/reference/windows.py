@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import dtypes
 
-Array: TypeAlias = Any
+Array: TypeAlias = np.ndarray
 Sizes: TypeAlias = tuple[int, ...]
 
 
@@ -28,7 +28,7 @@ def _taps(x: Array, window: Sizes, strides: Sizes, dilation: Sizes) -> Iterator[
                 offsets, x.shape[2:], window, strides, dilation
             )
         )
-        yield offsets, x[(..., *index)]
+        yield offsets, x[:, :, *index]
 
 
 def _mix_channels(x: Array, weight: Array) -> Array:
@@ -41,7 +41,7 @@ def _mix_channels(x: Array, weight: Array) -> Array:
 def _conv(x: Array, weight: Array, padding: Any, groups: int, **sliding: Sizes) -> Array:
     grouped = weight.reshape(groups, -1, *weight.shape[1:])
     taps = _taps(_padded(x, padding), weight.shape[2:], **sliding)
-    return sum(_mix_channels(seen, grouped[(..., *offsets)]) for offsets, seen in taps)
+    return np.asarray(sum(_mix_channels(seen, grouped[(..., *offsets)]) for offsets, seen in taps))
 
 
 def _conv_transpose(x: Array, weight: Array, groups: int, **attrs: Any) -> Array:
@@ -55,7 +55,7 @@ def _conv_transpose(x: Array, weight: Array, groups: int, **attrs: Any) -> Array
         reached += _mix_channels(x, grouped[(..., *offsets)])
     result = _padded(result, [(0, extra) for extra in attrs["output_padding"]])
     kept = (slice(a, n - b) for n, (a, b) in zip(result.shape[2:], attrs["padding"]))
-    return result[(..., *kept)]
+    return result[:, :, *kept]
 
 
 def _pooled(x: Array, fill: Any, padding: Any, overhang: Sizes | None, **sliding: Sizes) -> Array:

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import tvm
+
 from ..errors import Error
 from ..graph import dims
 from ..graph.plan import Plan
@@ -29,7 +31,7 @@ from . import version, weight_notes
 from .reading import Literal, plain
 from .version import tir
 
-Expr: TypeAlias = Any
+Expr: TypeAlias = tvm.runtime.Object  # the base of expressions has a name for each release
 # Given the node, its operands and, as keywords, its attributes; returns its results.
 OpWriter: TypeAlias = Callable[..., Expr]
 

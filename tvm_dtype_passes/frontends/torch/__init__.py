@@ -8,6 +8,7 @@ import copy
 import logging
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ import onnx_ir
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import TreeSpec, tree_leaves
 
 from ...dtypes import HALVES
 from ...errors import Error, listing
@@ -75,7 +76,7 @@ def read(exported: ExportedProgram, shapes: Shapes | None = None) -> Program:
             sides = {value.dtype, value.producer.inputs[0].dtype}
             if sides.difference(HALVES) == {"float32"}:
                 value.producer.role = Role.CONVERSION
-    program.output_names[:] = [name.removeprefix("#") for name in program.output_names]
+    program.output_names[:] = _output_names(exported)
     program.runtimes = runtimes_of(exported, [value.name for value in program.main.inputs])
     return name_values(program)
 
@@ -133,7 +134,13 @@ def _require_importable(core: ExportedProgram) -> None:
     kinds = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
     outputs = core.graph_signature.output_specs
     if changed := [spec.target for spec in outputs if spec.kind in kinds]:
-        raise Error(f"the model changes its state {listing(changed)}; export it in eval() mode")
+        remedy = (
+            "export it in eval() mode"
+            if any(name.endswith(("running_mean", "num_batches_tracked")) for name in changed)
+            else "a compiled model keeps none between runs, so take it as an input and return its "
+            "new value (for Hugging Face's static cache, pass the tensors of a DynamicCache)"
+        )
+        raise Error(f"the model changes its state {listing(changed, most=4)}; {remedy}")
     for spec in outputs:
         if isinstance(spec.arg, ConstantArgument) and spec.arg.value is not None:
             raise Error(f"the model returns {spec.arg.value!r}, which is no tensor")
@@ -144,6 +151,29 @@ def _require_importable(core: ExportedProgram) -> None:
             raise Error(f"PyTorch's ONNX exporter gets {node.target} wrong")
         if any(x.is_complex() for x in tree_leaves(node.meta.get("val")) if torch.is_tensor(x)):
             raise Error(f"{node.name!r} is complex, which TVM cannot hold")
+
+
+def _output_names(exported: ExportedProgram) -> list[str]:
+    """Name what a dict holds by its keys, as PyTorch names inputs, and the rest by position."""
+    specs = exported.graph_signature.output_specs
+    results = (spec.arg for spec in specs if spec.kind is OutputKind.USER_OUTPUT)
+    pairs = zip(_key_paths(exported.call_spec.out_spec), results, strict=True)
+    paths = [path for path, result in pairs if not isinstance(result, ConstantArgument)]
+    numbered = [f"output_{position}" for position in range(len(paths))]
+    names = ["_".join(path) or name for path, name in zip(paths, numbered)]
+    return names if len(set(names)) == len(names) else numbered
+
+
+def _key_paths(tree: TreeSpec, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Yield, for each leaf, the keys and positions that lead to it from the outermost dict."""
+    if tree.is_leaf():
+        yield path
+        return
+    is_dict = isinstance(tree.type, type) and issubclass(tree.type, dict)
+    keys = tree.context[1] if tree.type is defaultdict else tree.context
+    for position in range(tree.num_children):
+        key = keys[position] if is_dict else position
+        yield from _key_paths(tree.child(position), (*path, str(key)) if is_dict or path else ())
 
 
 def _labels(graph: Any) -> dict[Any, str]:

@@ -44,7 +44,7 @@ def write(program: Program) -> tvm.IRModule:
 
 def _with_dim_names(function: Any, graph: Graph) -> Any:
     names = {
-        value.name: [dim.name if dims.is_named(dim) else "" for dim in value.shape]
+        value.name: [str(dim) if dims.is_named(dim) else "" for dim in value.shape]
         for value in graph.inputs
         if any(map(dims.is_named, value.shape))
     }

@@ -89,7 +89,7 @@ def scan_function(
 def _parameters(code: Code, arrays: Sequence[tuple[str, Shape]], symbols: Shape) -> list[Any]:
     sources = [code.parameter(*array) for array in arrays[:-1]]
     vectors = [code.parameter("int64", (len(x),)) for x in size_vectors(symbols, arrays[-1][1])]
-    code.symbols |= {s: code.let(load(vectors[0], n), s.name) for n, s in enumerate(symbols)}
+    code.symbols |= {s: code.let(load(vectors[0], n), str(s)) for n, s in enumerate(symbols)}
     return [*sources, code.parameter(*arrays[-1])]
 
 

@@ -15,8 +15,8 @@ from ....graph.dims import Dim, Shape
 from ....tvm_ir.version import IR, tir
 from ....tvm_ir.writing import size_in_tir
 
-Expr: TypeAlias = Any
-Stmt: TypeAlias = Any
+Expr: TypeAlias = tvm.runtime.Object  # the base of expressions has a name for each release
+Stmt: TypeAlias = tir.Stmt
 Routines: TypeAlias = dict[Hashable, tuple[str, Any]]  # functions that kernels share, with names
 
 BFLOAT16_BITS = "uint16"  # kernels have no other use for this dtype
@@ -114,7 +114,7 @@ class Code:
     def parameter(self, dtype: str, shape: Shape) -> Any:
         """Add an array parameter. The symbols among its dimensions take their values from it."""
         for dim in filter(dims.is_symbol, shape):
-            self.symbols.setdefault(dim, tir.Var(dim.name, "int64"))
+            self.symbols.setdefault(dim, tir.Var(str(dim), "int64"))
         sizes = [
             self.size(dim) if isinstance(dim, int) or dims.is_symbol(dim) else tir.Var("n", "int64")
             for dim in shape

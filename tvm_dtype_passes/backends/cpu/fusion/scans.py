@@ -26,7 +26,7 @@ class Scan(NamedTuple):
     results: the next state, and then what is collected. All end up in one flat array.
     """
 
-    count: Dim
+    count: Dim  # type: ignore[assignment]  # it hides `tuple.count`
     state: dict[Value, int]
     sliced: dict[Value, int]
     shared: dict[Value, int]
