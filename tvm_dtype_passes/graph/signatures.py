@@ -153,9 +153,8 @@ _row("divide", "elementwise", T.DIVISION | T.ROUNDS_ONCE, pole=1)
 _row("floor_divide mod floor_mod", "elementwise", T.DIVISION | T.PERIODIC, pole=1)
 _row("power", "elementwise", pole=0)
 _COMPARES = T.COMPARISON | T.STEP | T.ROUNDS_ONCE
-_row(
-    "equal not_equal less less_equal greater greater_equal", "elementwise", _COMPARES, _DATA, _BOOL
-)
+_COMPARISONS = "equal not_equal less less_equal greater greater_equal"
+_row(_COMPARISONS, "elementwise", _COMPARES, _DATA, _BOOL)
 _row("isnan isinf isfinite", "elementwise", T.TEST | T.ROUNDS_ONCE, _DATA, _BOOL)
 _row("logical_not logical_and logical_or logical_xor", "elementwise", T.LOGIC)
 _row("bitwise_not bitwise_and bitwise_or bitwise_xor left_shift right_shift", "elementwise", T.BITS)
@@ -175,13 +174,8 @@ _row("take", "move", _MOVES | T.INDEXED, _DATA + _INDEPENDENT, gain=1, mode="rai
 _row("where", "move", _MOVES, _INDEPENDENT + _FILL, gain=1)
 _row("pad", "move", _MOVES, _DATA + _FILL, gain=1, mode="constant")
 
-_row(
-    "scatter_elements",
-    "reduce",
-    T.INDEXED | T.SAME_SHAPE,
-    _DATA + _INDEPENDENT + _DATA,
-    reduction="update",
-)
+_SCATTERS = T.INDEXED | T.SAME_SHAPE
+_row("scatter_elements", "reduce", _SCATTERS, _DATA + _INDEPENDENT + _DATA, reduction="update")
 _row("sum", "reduce", T.ADDS_UP, keepdims=False)
 _row("prod", "reduce", keepdims=False)
 _row("mean", "reduce", T.ADDS_UP, gain=1, keepdims=False)

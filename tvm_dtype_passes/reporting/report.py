@@ -163,20 +163,10 @@ def report_on(
         for v, d in decisions
     )
     computed = [found.dtype != "float32" for value, found in decisions if not _is_weight(value)]
-    return Report(
-        tensors,
-        inputs,
-        outputs,
-        narrowed.products,
-        narrowed.narrowable,
-        narrowed.error,
-        narrowed.overflows,
-        _weights(before, after),
-        Activations(len(computed), sum(computed)),
-        narrowed.runtime_scales,
-        narrowed.seeded_error,
-        tuple(notes),
-    )
+    found = narrowed.products, narrowed.narrowable, narrowed.error, narrowed.overflows
+    gains = _weights(before, after), Activations(len(computed), sum(computed))
+    risks = narrowed.runtime_scales, narrowed.seeded_error
+    return Report(tensors, inputs, outputs, *found, *gains, *risks, tuple(notes))
 
 
 def _is_weight(value: Value) -> bool:
