@@ -86,7 +86,8 @@ class RuntimeScales:
         x, weight = product.inputs[:2]
         size, depth = dims.size(weight.shape), x.shape[products.inner_axis(product, 0)]
         is_shallow = isinstance(depth, int) and depth < _FEW_CHANNELS
-        is_spared = (is_shallow or product.output not in self.worthwhile) and size <= self._spare
+        is_alone = product.output not in self.worthwhile or len(self._users[product.output]) > 1
+        is_spared = (is_shallow or is_alone) and size <= self._spare
         self._spare -= size if is_spared else 0
         return is_spared
 
