@@ -24,7 +24,7 @@ test-relax: .venv/relax/test
 test-relay: .venv/relay/test
 	$(RELAY)/python $(PYTEST)
 
-test-slow: test-floors .venv/relax/test .venv/relay/test
+test-slow: test-floors .venv/relax/test .venv/relax/devices .venv/relay/test
 	$(RELAX)/python $(PYTEST) -m slow
 	$(RELAY)/python $(PYTEST) -m slow
 

@@ -48,14 +48,14 @@ def fitting(peak: float, target: Format) -> float:
     """The least exponent under which this number fits."""
     if not 0 < peak < math.inf:
         return math.inf if peak else -_FAR
-    return max(math.ceil(math.log2(peak / target.largest)), -_FAR)
+    return max(math.ceil(math.log2(max(peak / target.largest, 2.0**-_FAR))), -_FAR)
 
 
 def keeping(tolerance: float, target: Format) -> float:
     """The largest exponent under which underflow takes no more than this."""
     if not 0 < tolerance < math.inf:
         return _FAR if tolerance else -math.inf
-    return min(math.floor(math.log2(tolerance / target.loss)), _FAR)
+    return min(math.floor(math.log2(tolerance) - math.log2(target.loss)), _FAR)
 
 
 def proved_window(peak: float, tolerance: float, target: Format) -> Window:

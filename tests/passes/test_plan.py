@@ -1,0 +1,172 @@
+"""The promise of the default plan: it is cheap, nothing overflows, and what is sensitive stays."""
+
+import numpy as np
+import pytest
+import tvm
+from blocks import BLOCKS, WIDTH, stack
+from modules import nodes_in, run_stock
+from onnx_models import noise, parse
+
+import tvm_dtype_passes as dp
+from tvm_dtype_passes import tvm_ir
+from tvm_dtype_passes.analysis.simulation import relative_error
+from tvm_dtype_passes.passes import planner
+
+
+def f32(numbers):
+    return np.asarray(numbers, "float32")
+
+
+@pytest.fixture
+def rules_alone(monkeypatch):
+    """Without the measurement, which could hide a rule that fails."""
+    monkeypatch.setattr(planner, "BUDGET_ON_A_SEEDED_FEED", None)
+
+
+def as_a_module(source):
+    return dp.pipeline(precision="mixed")(dp.from_onnx(source))
+
+
+def as_a_file(source):
+    return dp.to_onnx(source, precision="mixed")
+
+
+routes = pytest.mark.parametrize("route", [as_a_module, as_a_file])
+
+
+def on_a_device(model, **feeds):
+    return dp.evaluate(model, feeds, rounded=True)["y"]
+
+
+@routes
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))]
+)
+def test_a_deep_stack_is_right_on_feeds_of_any_size(route, seed, rules_alone):
+    rng = np.random.default_rng(seed)
+    kinds = [list(BLOCKS)[seed]] * 8 if seed < len(BLOCKS) else rng.choice(list(BLOCKS), 10)
+    source = stack(kinds, seed)
+    planned, exact = route(source), dp.from_onnx(source)
+    for exponent in -30, -12, -3, 0, 3, 6, 15, 30:
+        x = f32(rng.normal(size=(8, WIDTH)) * 10.0**exponent)
+        want = dp.evaluate(exact, {"x": x})["y"]
+        error = np.abs(on_a_device(planned, x=x) - want).max()
+        # A norm's result counts as of size 1, even where its operand lies far below its epsilon.
+        # And float32 itself cannot square the largest feeds.
+        if exponent < 30 or set(kinds) == {"residual"}:
+            assert error <= 0.02 * np.abs(want).max() + 1e-4, (kinds, exponent)
+
+
+@pytest.mark.parametrize("kind", ["attention", "gated", "post-norm"])
+def test_a_transformer_needs_no_run_time_scale(kind):
+    report = dp.explain(stack([kind] * 6, embedded=True), precision="mixed")
+    assert {(product.operands, product.scaled) for product in report.products} == {
+        ("float16", False)
+    }
+
+
+@pytest.mark.slow_on_relay
+def test_a_residual_block_needs_one_scale_at_most():
+    source, x = stack(["residual"] * 6), noise(8, WIDTH) * f32(1e20)
+    module = as_a_module(source)
+    assert {v.dtype for node in nodes_in(module, "matmul") for v in node.inputs} == {"float16"}
+    assert 0 < len(nodes_in(module, "max")) <= 6
+    assert relative_error(*run_stock(module, x), dp.evaluate(source, {"x": x})["y"]) < 3e-3
+
+
+def log_mel():
+    angles = np.outer(np.arange(64), np.arange(33)) * np.pi / 32
+    body = """a = MatMul(x, cos)  b = MatMul(x, sin)  c = Mul(a, a)  d = Mul(b, b)  p = Add(c, d)
+        m = MatMul(p, bank)  f = Max(m, least)  y = Log(f)"""
+    constants = {"cos": np.cos(angles), "sin": np.sin(angles), "bank": np.eye(33), "least": 1e-10}
+    tone = np.sin(np.arange(64) * np.pi / 4) + noise(2, 64) / 1e3
+    return body, tone, constants, 0.01
+
+
+# A body, its feed, its constants, and the error that any element may have.
+SENSITIVE = {
+    "positions beside a mask": (
+        "t = Tanh(x)  s = Add(t, bias)  y = Softmax(s)",
+        noise(80, 80),
+        {"bias": np.where(np.tri(80) > 0, np.arange(80) * 40.1, -3e38) + noise(80, 80)},
+        2e-3,
+    ),
+    "real numbers beside a sentinel": (
+        "at = ArgMax<keepdims=0>(x)  y = Gather(table, at)",
+        noise(100, 9),
+        {"table": np.where(np.eye(100, 64) > 0, -1e30, 1 + noise(100, 64) / 8)},
+        1e-3,
+    ),
+    "a class id": (
+        "at = ArgMax<keepdims=0>(x)  y = Gather(labels, at)",
+        noise(5000, 9),
+        {"labels": np.arange(5000) * 3 + 1},
+        0,
+    ),
+    "a log-mel spectrum": log_mel(),
+    "a local variance": (
+        "s = Mul(x, x)  a = MatMul(s, box)  m = MatMul(x, box)  b = Mul(m, m)  y = Sub(a, b)",
+        200 + noise(4, 72),
+        {"box": np.full((72, 72), 1 / 72)},
+        0.05,
+    ),
+}
+
+
+@routes
+@pytest.mark.parametrize(("body", "x", "constants", "atol"), SENSITIVE.values(), ids=SENSITIVE)
+def test_what_magnifies_rounding_stays_right(route, body, x, constants, atol, rules_alone):
+    constants = {name: f32(array) for name, array in constants.items()}
+    source = parse(f"(float{list(x.shape)} x) => (y) {{ {body} }}", **constants)
+    want = dp.evaluate(source, {"x": f32(x)})["y"]
+    np.testing.assert_allclose(on_a_device(route(source), x=f32(x)), want, 1e-7, atol)
+
+
+@routes
+def test_a_marker_of_no_data_spoils_only_its_neighbours(route):
+    source = parse("(float[1,2,12,12] x) => (y) { y = Conv(x, w) }", w=noise(4, 2, 3, 3))
+    x = noise(1, 2, 12, 12)
+    x[0, 0, 0, 0] = -1e37
+    got, want = on_a_device(route(source), x=x), dp.evaluate(source, {"x": x})["y"]
+    assert relative_error(got[..., 1:, 1:], want[..., 1:, 1:]) < 1e-3
+
+
+@routes
+def test_a_model_that_magnifies_rounding_is_found_by_measuring(route):
+    rng = np.random.default_rng(0)
+    weights = {f"w{at}": f32(rng.normal(size=(48, 48)) / 1.5) for at in range(16)}
+    lines = (f"a{at} = MatMul(h{at}, w{at})  h{at + 1} = Tanh(a{at})" for at in range(16))
+    text = f"(float[8,48] x) => (y) {{ h0 = Neg(x)  {'  '.join(lines)}  y = Neg(h16) }}"
+    source, x = parse(text, **weights), noise(8, 48)
+    assert relative_error(on_a_device(route(source), x=x), dp.evaluate(source, {"x": x})["y"]) < 0.1
+
+
+def test_a_cache_is_float16_unless_the_boundary_is_kept():
+    text = """(int64[n] ids, float[m,32] keys) => (y, all) {
+        e = Gather(table, ids)  h = LayerNormalization(e, gain)  k = MatMul(h, w)
+        all = Concat<axis=0>(keys, k)  t = Transpose(all)  y = MatMul(h, t)
+    }"""
+    source = parse(text, table=noise(9, 32), gain=noise(32), w=noise(32, 32) / 6)
+    report = dp.explain(source, precision="mixed")
+    assert (report.inputs["keys"], report.outputs) == (
+        "float16",
+        {"y": "float32", "all": "float16"},
+    )
+    assert dp.explain(source, precision="mixed", keep_io=True).inputs["keys"] == "float32"
+
+
+@pytest.mark.relax
+def test_cublas_finds_each_product_with_its_bias():
+    from tvm.relax.backend.cuda.cublas import partition_for_cublas
+
+    module = partition_for_cublas(as_a_module(stack(["post-norm"] * 3, embedded=True)))
+    assert str(module).count('"Composite": "cublas.matmul_bias') == 3
+
+
+@pytest.mark.relax
+def test_a_gpu_gives_a_guarded_pool_one_thread_for_each_pixel():
+    text = "(float[1,8,64,64] x) => (y) { y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) }"
+    module = dp.WidenOps()(dp.from_onnx(parse(text)))
+    assert tvm_ir.read(dp.WidenOps()(module)).main.outputs[0].shape == (1, 8, 32, 32)
+    names = [name.name_hint for name in tvm.relax.get_pipeline("zero")(module).functions]
+    assert not [name for name in names if name.startswith("fused") and "pool" in name]
