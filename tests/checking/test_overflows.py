@@ -12,16 +12,19 @@ HANDS_ON = ["Relu({})", "Neg({})", "Abs({})", "Max({}, one)", "Add({}, mask)", "
 HIDES = ["Div(r, {})", "Reciprocal({})", "Min({}, top)", "Softmax({})", "Atan({})"]
 
 
-def assert_right_or_refused(body, inputs="float[4,8] x", **others):
+def assert_right_or_refused(body, inputs="float[4,8] x", choices=({},)):
     """Gives the number of refusals."""
     constants = {"one": 1, "top": 1e3, "w": abs(noise(8, 8)), "mask": np.zeros(8)}
     source = parse(
         f"({inputs}) => (y) {{ {body} }}",
         **{name: np.asarray(x, "float32") for name, x in constants.items() if name in body},
     )
-    built, refusals = dp.compile(source, precision="float16", samples=[{"x": X, **others}]), 0
+    built, refusals = (
+        dp.compile(source, precision="float16", samples=[{"x": X, **others} for others in choices]),
+        0,
+    )
     for size in 1, 300, 6e3, -300:
-        feeds = {"x": ((abs(X) + 1) * size).astype("float16"), **others}
+        feeds = {"x": ((abs(X) + 1) * size).astype("float16"), **choices[0]}
         try:
             got = built.run(feeds)["y"]
         except dp.Error as error:
@@ -41,7 +44,7 @@ def test_an_overflow_that_a_branch_hides():
     body = """y = If(c) <
         then_branch = t () => (p) { a = Mul(x, x)  b = Add(a, one)  p = Div(x, b) },
         else_branch = e () => (q) { q = Neg(x) }>"""
-    assert assert_right_or_refused(body, "float[4,8] x, bool c", c=True)
+    assert assert_right_or_refused(body, "float[4,8] x, bool c", [{"c": True}, {"c": False}])
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,8 @@ RUNNABLE = {
     "an op of ONNX Runtime's": "y = com.microsoft.BiasGelu(h, b)",
     "a norm in the wrong domain": "y = SimplifiedLayerNormalization<axis=-1>(h, b)",
     "a scatter that reduces": 'y = ScatterElements<reduction="add">(h, places, h)',
-    "an op that we cannot import": 'y = ai.onnx.ml.Normalizer<norm="L2">(h)',
+    "an op that we cannot import": """s = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(x)
+        m = MatMul(s, w)  y = Add(h, m)""",
 }
 
 

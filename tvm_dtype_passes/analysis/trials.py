@@ -13,13 +13,14 @@ from ..reference.interpreter import Interpreter
 from .simulation import relative_error
 
 Arrays = Sequence[np.ndarray]
+_IN_MEMORY = 2**24  # bytes
 
 
 class Trials:
     """An error is that of the worst output on the worst sample, as `relative_error` gives it."""
 
     def __init__(self) -> None:
-        self._file, self._count = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        self._file, self._count = tempfile.SpooledTemporaryFile(_IN_MEMORY), 0  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def add(self, entry: str, inputs: Arrays, outputs: Arrays) -> None:

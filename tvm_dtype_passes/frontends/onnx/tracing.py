@@ -15,6 +15,8 @@ from ...graph.casts import copied_operand
 from ...graph.program import OBJECT, Node, Program, Value, reachable
 from .interface import declared_value
 
+_KEEP_THEIR_SHAPE = ("Imputer", "Normalizer", "Scaler")  # of ai.onnx.ml, which infers no shapes
+
 
 @dataclass
 class Tensor:
@@ -108,6 +110,11 @@ class Trace:
             for v in ([read[name]] if count is None else read[name])
         ]
         results = [self._declared(name) if name else None for name in node.output]
+        is_ml = node.domain == "ai.onnx.ml"
+        if is_ml and node.op_type in _KEEP_THEIR_SHAPE and inputs and inputs[0].dtype != OBJECT:
+            results = [
+                Value("float32" if node.op_type != "Imputer" else inputs[0].dtype, inputs[0].shape)
+            ]
         left = Left(node, cause, counts, self.model.opset_import, self.model.functions)
         outputs = [value for value in results if value is not None]
         append(Node(f"onnx.{node.op_type}", inputs, outputs, origin=left, pinned=True, pure=False))
