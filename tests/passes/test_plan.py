@@ -160,7 +160,7 @@ def test_cublas_finds_each_product_with_its_bias():
     from tvm.relax.backend.cuda.cublas import partition_for_cublas
 
     module = partition_for_cublas(as_a_module(stack(["post-norm"] * 3, embedded=True)))
-    assert str(module).count('"Composite": "cublas.matmul_bias') == 3
+    assert str(module["main"]).count("fused_relax_matmul_relax_add_relax_nn_gelu_cublas(") == 3
 
 
 @pytest.mark.relax

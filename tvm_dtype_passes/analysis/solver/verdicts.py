@@ -103,7 +103,8 @@ class Verdicts:
             ):
                 roots |= dict.fromkeys(node.outputs, roots[node.inputs[0]])
         for value in roots.keys() & self.windows.keys():  # one that is scaled up keeps all its bits
-            if (window := self.windows[value]).high < 0:
+            window = self.windows[value]
+            if window.high < 0 and not self.problem.narrowing.rounds(value.dtype):
                 self.windows[value] = window._replace(high=min(window.high, window.low + _TOP_BITS))
         for value, root in roots.items():  # entries share a parameter
             if value.load and value is not root:
