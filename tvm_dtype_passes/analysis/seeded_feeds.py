@@ -1,7 +1,7 @@
 """Makes random feeds for a check, or a measurement, that was given none."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -40,15 +40,24 @@ def _sizes(inputs: list[Value]) -> dict[dims.Symbol, int]:
 
 
 def seeded_feeds(
-    program: Program, ranges: Mapping[str, tuple[float, float]]
+    program: Program, ranges: Mapping[str, tuple[float, float]], caches: Collection[Value] = ()
 ) -> dict[str, np.ndarray]:
-    """Within the stated ranges. Otherwise floats are about ±1, and indices name rows that exist."""
+    """Within the stated ranges. Otherwise floats are about ±1, and indices name rows that exist.
+
+    caches: they are empty or zero, since random numbers are none that the model could have made.
+    """
     inputs, rows = program.main.fed, _tables_indexed(program)
     rng, sizes = np.random.default_rng(0), _sizes(inputs)
+    shared = {size for value in inputs if value not in caches for size in value.shape}
+    sizes |= {
+        size: 0 for value in caches for size in value.shape[1:] if size in sizes.keys() - shared
+    }
 
     def draw(value: Value) -> np.ndarray:
         shape, stated = dims.substitute(value.shape, sizes), ranges.get(value.name)
         require_room(Value("float64", shape, value.name))  # as it is drawn
+        if value in caches:
+            return np.zeros(shape)
         if dtypes.is_float(value.dtype):
             low, high = stated or (-np.inf, np.inf)
             if np.isfinite(high - low):

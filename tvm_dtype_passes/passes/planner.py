@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import dtypes
 from ..analysis import budget
-from ..analysis.caches import aliases
+from ..analysis.caches import aliases, find_caches
 from ..analysis.calibration import Observations, calibrate
 from ..analysis.facts import analyse
 from ..analysis.intervals import Interval
@@ -77,9 +77,10 @@ class Planner:
         """It stands in for samples in the measurement, and nowhere else."""
         program, trials = self.subject.meaning, Trials()
         if self.budget and is_quick_to_run(program):
+            caches = {value for cache in find_caches(program) for value in cache.read}
             with contextlib.suppress(Error):  # random numbers may make no sense to the model
                 feeds = {
-                    name: seeded_feeds(program.only(name), self.options.ranges)
+                    name: seeded_feeds(program.only(name), self.options.ranges, caches)
                     for name in program.entries
                 }
                 inputs = {name: list(arrays.values()) for name, arrays in feeds.items()}

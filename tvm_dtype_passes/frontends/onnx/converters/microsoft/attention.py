@@ -147,7 +147,7 @@ def _attend(
     k, v = with_shape(k, (batch, heads, new, size)), with_shape(v, (batch, heads, new, v.shape[3]))
     k, v = (x if past is None else concat([wide(past), x], 2) for past, x in zip(pasts, (k, v)))
     total = k.shape[2]
-    scores = (q @ permute(k, (0, 1, 3, 2))) * (scale or static(size, "a head's size") ** -0.5)
+    scores = (q * (scale or static(size, "a head's size") ** -0.5)) @ permute(k, (0, 1, 3, 2))
     if bias is not None:
         with stating_needs():
             SHAPES["broadcast_to"](bias.shape, scores.shape)

@@ -124,7 +124,7 @@ def _group_query_attention(
     is_seen = unsqueeze(is_held, 1) & (distances >= 0) if causal else unsqueeze(is_held, 1)
     is_seen = is_seen & (distances < local_window_size) if local_window_size > 0 else is_seen
 
-    scores = _grouped_product(q, permute(wide(k), (0, 1, 3, 2))) * (scale or size**-0.5)
+    scores = _grouped_product(q * (scale or size**-0.5), permute(wide(k), (0, 1, 3, 2)))
     scores = op.tanh(scores / softcap) * softcap if softcap > 0 else scores
     if attention_bias is not None:
         columns = broadcast(along(op.maximum(keys, 0), (0, 3), 4), scores.shape)
