@@ -1,4 +1,4 @@
-"""Exports the decoder of Stable Diffusion XL's autoencoder, for pictures of 128 x 128.
+"""Exports the decoder of Stable Diffusion XL's autoencoder, for images of 128 x 128.
 
 python benchmarks/export_sdxl.py FOLDER
 """

@@ -9,7 +9,7 @@ from .backends import cpu
 from .backends.opaque import OpaqueRunner
 from .feeds import arrange
 from .frontends import sources
-from .graph.shelf import shelve
+from .graph.spilling import spill
 from .interrupts import interrupts_kept
 from .model import Model
 from .passes.converted_weights import Conversions
@@ -39,7 +39,7 @@ def explain(source: sources.Source, **options: Unpack[CompileOptions]) -> Report
 
 def _planned(source: sources.Source, options: Options) -> tuple[Outcome, Any]:
     target = cpu.parse_target(options.target)
-    shelve(program := sources.read(source, options.shapes, options.entry))
+    spill(program := sources.read(source, options.shapes, options.entry))
     return run_passes(program, options), target
 
 

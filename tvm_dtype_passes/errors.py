@@ -55,20 +55,20 @@ def _as_keyword(name: str, value: object) -> str:
     return f'{name}="{value}"' if isinstance(value, str) else f"{name}={value!r}"
 
 
-SPELLING = ContextVar[Callable[[str, object], str]]("spelling", default=_as_keyword)
+OPTION_SYNTAX = ContextVar[Callable[[str, object], str]]("option_syntax", default=_as_keyword)
 
 
-def spelled(option: str, value: object = None) -> str:
+def option_text(option: str, value: object = None) -> str:
     """Write an option as its reader gives it: as a keyword, or as the command's flag.
 
     Without a value, it may end in "=", which sets a keyword apart from a plain word.
     """
-    return SPELLING.get()(option, value)
+    return OPTION_SYNTAX.get()(option, value)
 
 
 def bad_option(option: str, problem: str) -> Error:
     """Make an error whose message begins with the option that it is about."""
-    return Error(f"{spelled(option)} {problem}", option.removesuffix("="))
+    return Error(f"{option_text(option)} {problem}", option.removesuffix("="))
 
 
 def require(condition: object, problem: str, option: str | None = None) -> None:

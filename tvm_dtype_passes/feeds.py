@@ -8,7 +8,7 @@ import numpy as np
 from . import dtypes
 from .analysis.intervals import Interval
 from .analysis.magnitudes import measure
-from .errors import Error, listing, spelled
+from .errors import Error, listing, option_text
 from .graph import dims
 from .graph.program import Value
 from .tvm_ir.version import from_dlpack
@@ -104,7 +104,7 @@ def _require_within(name: str, array: np.ndarray, stated: Interval) -> None:
     if found.within(stated) != found:
         raise Error(
             f"{name!r} reaches from {found.low:g} to {found.high:g}, outside its "
-            f"{spelled('input_ranges')} entry of {stated.low:.3g} to {stated.high:.3g}",
+            f"{option_text('input_ranges')} entry of {stated.low:.3g} to {stated.high:.3g}",
             "input_ranges",
         )
 

@@ -16,7 +16,7 @@ from .checking.result import Check
 from .errors import Error, listing
 from .feeds import Shortcut, arrange
 from .graph.program import OBJECT, Program, Value
-from .graph.shelf import shelve
+from .graph.spilling import spill
 from .interrupts import interrupts_kept
 from .lowering.symbolic_bf16 import widen_symbolic_bf16
 from .passes.converted_weights import Conversions
@@ -49,7 +49,7 @@ class Model:
         self._is_watched = bool(overflows.unproved(outcome))
 
         self._final = final = _compilable(final)
-        shelve(final)
+        spill(final)
         self._weights = {v: to_tensor(v.array()) for v in final.main.inputs if v.load}
         self._taken = final.main.inputs
         self._takes_feeds = [v.dtype for v in self._taken] == [v.dtype for v in self._inputs]

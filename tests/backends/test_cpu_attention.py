@@ -17,7 +17,7 @@ from cpu_programs import (
 )
 
 import tvm_dtype_passes as dp
-from tvm_dtype_passes.backends.cpu.fusion.expansion import expand
+from tvm_dtype_passes.backends.cpu.fusion.decomposition import expand
 from tvm_dtype_passes.graph import dims
 from tvm_dtype_passes.graph.builder import op
 from tvm_dtype_passes.graph.indexing import permute, reshape
@@ -86,7 +86,13 @@ def test_with_heads_and_batch_as_one_axis():
         lambda q, k, v: op.matmul(op.softmax(permute(op.matmul(q, k), [1, 0, 2]), axis=2), v),
         lambda q, k, v: op.matmul(op.softmax(op.matmul(q, k), axis=2), weight(9, 9, dtype=F32)),
     ],
-    ids=["weights returned", "over queries", "weights turned", "scores turned", "by a constant"],
+    ids=[
+        "weights returned",
+        "over queries",
+        "weights transposed",
+        "scores transposed",
+        "by a constant",
+    ],
 )
 @pytest.mark.slow_on_relay
 def test_what_only_looks_like_one_stays_apart(layer):

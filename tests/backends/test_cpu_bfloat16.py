@@ -5,7 +5,7 @@ import pytest
 from cpu_programs import F32, LENGTH, build, check, program, weight
 from onnx_models import assert_identical, bfloat16
 
-from tvm_dtype_passes.backends.cpu.fusion.expansion import expand
+from tvm_dtype_passes.backends.cpu.fusion.decomposition import expand
 from tvm_dtype_passes.graph.builder import op
 
 WINDOW = {"strides": (1, 1), "dilation": (1, 1), "padding": ((1, 1), (1, 1))}

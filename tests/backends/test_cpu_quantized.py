@@ -17,7 +17,7 @@ from cpu_programs import (
 from onnx_models import assert_identical
 
 from tvm_dtype_passes import tvm_ir
-from tvm_dtype_passes.backends.cpu.fusion.expansion import expand
+from tvm_dtype_passes.backends.cpu.fusion.decomposition import expand
 from tvm_dtype_passes.backends.cpu.fusion.terms import Coding
 from tvm_dtype_passes.graph.builder import constant, op
 from tvm_dtype_passes.graph.indexing import permute, reshape, slice_axis

@@ -10,7 +10,7 @@ from onnxruntime.quantization import QuantFormat, quantize_dynamic
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes.analysis.simulation import relative_error
-from tvm_dtype_passes.backends.cpu.fusion.expansion import expand
+from tvm_dtype_passes.backends.cpu.fusion.decomposition import expand
 from tvm_dtype_passes.frontends import sources
 
 X, W, B = noise(2, 5, 12), noise(12, 36) / 3, noise(36)

@@ -27,14 +27,14 @@ CONSTANTS = {
     "one_two": np.array([1, 2]),
     "pads": np.array([2, 0, 1, 0]),
     "crops": np.array([-1, 0, -1, 0]),
-    "picture": np.array([1, 1, 0, 0]),
+    "image": np.array([1, 1, 0, 0]),
     "table": noise(3, 3),
     "w": noise(3, 2),
     "v": noise(3),
     "k": noise(1, 1, 2, 2),
     "scales": np.float32([1.5, 1]),
 }
-AS_PICTURE = "p = Unsqueeze(x, zero)  q = Unsqueeze(p, zero)"
+AS_IMAGE = "p = Unsqueeze(x, zero)  q = Unsqueeze(p, zero)"
 SCORES = "t = Transpose(s)  u = MatMul(s, t)  y = Softmax(u)"
 ONES = "a = Mul(z, z)  c = Sign(a)  i = Cast<to=7>(c)"
 # `x` is n by 3 and `z` is m by 3, unless the case says otherwise.
@@ -46,7 +46,7 @@ QUICK = {
     "split": "a, y = Split(x, one_two)",
     "concat": "y = Concat<axis=1>(x, z)",
     "product over n": "t = Transpose(x)  y = MatMul(t, z)",
-    "conv": f"{AS_PICTURE}  y = Conv(q, k)",
+    "conv": f"{AS_IMAGE}  y = Conv(q, k)",
     "first row": "y = Slice(x, zero, one)",
     "integer max": "i = Cast<to=6>(x)  y = ReduceMax(i, zero)",
     "gather": "y = Gather(x, two)",
@@ -76,8 +76,8 @@ MORE = {
     "gemm": "y = Gemm(x, table, z)",
     "float64 product": "a = Cast<to=11>(x)  t = Transpose(a)  y = MatMul(t, a)",
     "einsum": 'y = Einsum<equation="ij,ik->jk">(x, z)',
-    "max pool": f"{AS_PICTURE}  y = MaxPool<kernel_shape=[2,2]>(q)",
-    "transposed conv": f"{AS_PICTURE}  y = ConvTranspose<strides=[2,2]>(q, k)",
+    "max pool": f"{AS_IMAGE}  y = MaxPool<kernel_shape=[2,2]>(q)",
+    "transposed conv": f"{AS_IMAGE}  y = ConvTranspose<strides=[2,2]>(q, k)",
     "sum": "y = ReduceSum(x, zero)",
     "max": "y = ReduceMax(x, zero)",
     "prod": "y = ReduceProd(x, zero)",

@@ -52,10 +52,10 @@ def test_a_stock_build_agrees_with_numpy_after_the_passes(dtype):
     feeds = operands(dtype)
     names = [name for name in CALLS if is_defined(name, dtype) and not is_refused(name, dtype)]
     module = build(lambda x, y: tuple(CALLS[name](x, y) for name in names), **feeds)
-    mended = dp.pipeline(bf16="keep")(module)
-    assert dp.pipeline(bf16="keep")(mended).same_as(mended)
+    legalized = dp.pipeline(bf16="keep")(module)
+    assert dp.pipeline(bf16="keep")(legalized).same_as(legalized)
 
-    got = run_stock(mended, *feeds.values())
+    got = run_stock(legalized, *feeds.values())
     want = dp.evaluate(module, feeds, rounded=True).values()
     declared = [value.dtype for value in tvm_ir.read(module).main.outputs]
     wrong = []

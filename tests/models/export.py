@@ -84,7 +84,7 @@ def feeds_of(name, purpose):
         extractor = transformers.AutoFeatureExtractor.from_pretrained(repository)
         return [dict(extractor(sound(s), sampling_rate=16000, return_tensors="np")) for s in seeds]
     if not length:
-        return list(map(picture, seeds))
+        return list(map(image, seeds))
     tokenizer = tokenizer_of(name)
     options = {"padding": "max_length", "truncation": True, "return_token_type_ids": False}
     return [
@@ -93,7 +93,7 @@ def feeds_of(name, purpose):
     ]
 
 
-def picture(seed):
+def image(seed):
     """Waves of colour, in steps that bfloat16 holds."""
     rng = np.random.default_rng(seed)
     rows, columns = np.mgrid[:224, :224]

@@ -19,7 +19,7 @@ from tvm_dtype_passes.analysis.solver.problem import Step
 from tvm_dtype_passes.backends.opaque import OpaqueRunner
 from tvm_dtype_passes.dtypes import HALVES
 from tvm_dtype_passes.frontends.sources import read
-from tvm_dtype_passes.passes.fixed_ports import fixed_ports
+from tvm_dtype_passes.passes.fixed_slots import fixed_slots
 from tvm_dtype_passes.passes.options import Options
 from tvm_dtype_passes.passes.planner import Planner
 from tvm_dtype_passes.passes.preparing import for_float16_alone
@@ -223,7 +223,7 @@ def test_keep_io_lets_the_boundary_be_large(route):
         ("a = Add(x, k)  y = Sub(a, k)", "the error on the samples would be"),
     ],
 )
-def test_what_no_scale_mends_is_refused(route, body, message):
+def test_what_no_scale_fixes_is_refused(route, body, message):
     with pytest.raises(dp.Error, match=message):
         route(model(body, k=1e6), [FEEDS], FEEDS)
 
@@ -258,7 +258,7 @@ def rescaled_error(source, feeds):
     """Of the plan's powers of two alone, with float32 in the place of every float16."""
     options = Options(samples=[feeds], keep_io=True, precision="float16")
     subject = for_float16_alone(Subject(source), options.narrowing)
-    fixed = fixed_ports(subject.program, options, options.narrowing.sources)
+    fixed = fixed_slots(subject.program, options, options.narrowing.sources)
     planner = Planner(subject, options, options.narrowing, fixed, measures=False)
     choice = planner.choose()
     held, steps = choice.solution.held, choice.solution.steps

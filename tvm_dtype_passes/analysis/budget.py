@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..errors import Error, spelled
+from ..errors import Error, option_text
 from ..formats import with_bits
 from ..graph.program import Program, Value, reachable
 from ..graph.signatures import Trait
@@ -50,10 +50,11 @@ def widened_for(
     """
     if (error := error_of({})) <= budget:
         return {}, error
-    everything = dict.fromkeys(program.values(), f"{spelled('max_error')} allows no rounding")
+    everything = dict.fromkeys(program.values(), f"{option_text('max_error')} allows no rounding")
     if not (least := error_of(everything)) <= budget:
         raise Error(
-            f"{spelled('max_error', budget)} cannot be met: with every tensor in float32, and the "
+            f"{option_text('max_error', budget)} cannot be met: with every tensor in "
+            "float32, and the "
             f"inputs and outputs as they were asked for, the error on the samples is {least:.2g}",
             "max_error",
         )
@@ -67,7 +68,7 @@ def widened_for(
         ranked = sorted(units, key=lambda unit: -harms[unit] / costs[unit])
 
         def kept(chosen: Collection[Value]) -> Widened:
-            reason = spelled("max_error") + ": its rounding would add an error of about {:.1g}"
+            reason = option_text("max_error") + ": its rounding would add an error of about {:.1g}"
             return {v: reason.format(math.sqrt(harms[u])) for u in chosen for v in units[u]}
 
         best, low, high = (everything, least), 0, len(ranked) + 1  # `low` fails, and `high` meets

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph import dims, products
+from ..graph import dims, product_axes
 from ..graph.program import Node
 from ..graph.signatures import SHUFFLES, Operand, Trait, ops_of, ops_with
 from ..reference.kernels import KERNELS
@@ -193,7 +193,7 @@ def _norm(node: Node, x: Interval, gamma: Interval, beta: Interval | None = None
 
 
 def _product(node: Node, a: Interval, b: Interval) -> Interval:
-    return total(hull(multiply(a, b), ZERO), products.term_count(node))
+    return total(hull(multiply(a, b), ZERO), product_axes.term_count(node))
 
 
 def _scatter(node: Node, x: Interval, _indices: Interval, updates: Interval) -> Interval:

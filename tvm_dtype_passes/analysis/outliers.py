@@ -7,8 +7,8 @@ before anything returns them or clips the outlier.
 
 import numpy as np
 
-from ..errors import spelled
-from ..graph import products
+from ..errors import option_text
+from ..graph import product_axes
 from ..graph.program import Node, Program, reachable
 from ..graph.signatures import Trait
 from .magnitudes import pieces
@@ -34,7 +34,7 @@ def scale_obstacles(program: Program, sizes: Sizes) -> dict[Node, str]:
     ends += [value for node in nodes if node.kind == "control" for value in node.inputs]
     exposed = reachable(ends, steps)
     found = {}
-    remedy = f"give {spelled('input_ranges')}"
+    remedy = f"give {option_text('input_ranges')}"
     for node in weighted:
         if node.op != "matmul" and node.output in exposed:
             found[node] = f"pixels that never meet in a sum cannot share a scale; {remedy}"
@@ -64,7 +64,7 @@ def _joins_pixels(node: Node, batches: set[object]) -> bool:
 
 def _takes_in_all(product: Node, weight: np.ndarray) -> bool:
     """Whether each input channel counts in each result."""
-    weight = np.moveaxis(weight, products.inner_axis(product, 1), 0)
+    weight = np.moveaxis(weight, product_axes.inner_axis(product, 1), 0)
     rows = [np.abs(piece).reshape(len(piece), -1) for piece in pieces(weight)]
     peaks = np.concatenate([piece.max(1) for piece in rows])
     is_dense = product.attrs.get("groups", 1) == 1 and (

@@ -17,7 +17,7 @@ from ..graph.program import Graph, Node, Program, Value
 from ..graph.signatures import Scaling
 from ..reference.interpreter import compute
 from ..reference.kernels import KERNELS
-from .norms import Norm, norm_ending_at
+from .norm_patterns import Norm, norm_ending_at
 
 Consumers = Mapping[Value, list[Node]]
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import dtypes
-from ..graph import products
+from ..graph import product_axes
 from ..graph.casts import copied_operand, uncast
 from ..graph.program import Node, Value
 from ..graph.signatures import Trait
@@ -124,7 +124,10 @@ class Relations:
 
     def _column_sums(self, node: Node, position: int) -> tuple[np.ndarray, ...]:
         """For each column of a weight, the sum of its positive elements and that of the others."""
-        weight, axes = self.constants[node.inputs[position]], products.summed_axes(node, position)
+        weight, axes = (
+            self.constants[node.inputs[position]],
+            product_axes.summed_axes(node, position),
+        )
         parts = (np.maximum, np.minimum)
         return tuple(_summed(weight, axes, functools.partial(part, 0)) for part in parts)
 
@@ -150,7 +153,7 @@ def _summed(
 
 def _with_rounding(x: Interval, product: Node) -> Interval:
     """With the rounding of the operands to 16 bits, and of a sum in float32."""
-    count = products.term_count(product)
+    count = product_axes.term_count(product)
     return intervals.multiply(x, Interval(1, _ROUNDING + count * 2.0**-23))
 
 

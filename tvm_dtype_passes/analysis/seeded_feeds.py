@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from .. import dtypes
-from ..graph import dims, products
+from ..graph import dims, product_axes
+from ..graph.memory_limit import require_fits_memory
 from ..graph.program import Program, Value
-from ..graph.room import require_room
 from ..graph.signatures import Trait
 from ..reference.kernels import KERNELS
 
@@ -30,7 +30,9 @@ def is_quick_to_run(program: Program) -> bool:
     if any(value.dtype not in dtypes.ALL for value in program.inputs()):
         return False
     work = _PER_ELEMENT * sum(count(value.shape) for value in program.values())
-    terms = (count((*n.output.shape, products.term_count(n))) for n in nodes if n.kind == "product")
+    terms = (
+        count((*n.output.shape, product_axes.term_count(n))) for n in nodes if n.kind == "product"
+    )
     return work + sum(terms) <= _MOST_WORK
 
 
@@ -55,7 +57,7 @@ def seeded_feeds(
 
     def draw(value: Value) -> np.ndarray:
         shape, stated = dims.substitute(value.shape, sizes), ranges.get(value.name)
-        require_room(Value("float64", shape, value.name))  # as it is drawn
+        require_fits_memory(Value("float64", shape, value.name))  # as it is drawn
         if value in caches:
             return np.zeros(shape)
         if dtypes.is_float(value.dtype):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import dtypes
-from ..graph import dims, products
+from ..graph import dims, product_axes
 from ..graph.program import Node, Program, Value, reachable
 from ..graph.signatures import Trait, ops_of, ops_with
 from . import intervals
@@ -286,8 +286,8 @@ def _product(sizes: Sizes, node: Node, result: Value) -> Size:
             return _collapsed(sizes[weight], result) / 4
         left, right = (_collapsed(sizes[value], result) for value in node.inputs)
         return left * right * math.sqrt(terms_of(node))
-    axis, depth = products.inner_axis(node, 0), products.inner_axis(node, 1)
-    *_, (column, place) = products.result_axes(node, 1).items()
+    axis, depth = product_axes.inner_axis(node, 0), product_axes.inner_axis(node, 1)
+    *_, (column, place) = product_axes.result_axes(node, 1).items()
     array = np.moveaxis(sizes.constants[weight], (depth, column), (0, 1))
     squares = np.moveaxis(np.square(sizes[x]), axis + 1, 1)
     if sizes.bounds[x].peak > _DRIFTED and x not in sizes.observed:
@@ -309,7 +309,7 @@ def _product(sizes: Sizes, node: Node, result: Value) -> Size:
 
 
 def terms_of(product: Node) -> int:
-    count = products.term_count(product)
+    count = product_axes.term_count(product)
     return max(count, 1) if isinstance(count, int) else _USUAL_LENGTH
 
 

@@ -10,7 +10,7 @@ from ..graph import dims
 from ..graph.builder import Builder, constant, repeat, symbols_of
 from ..graph.program import OBJECT, Node, Program, Value, name_values
 from ..graph.signatures import Trait
-from ..lowering.mending import mend
+from ..lowering.legalize import legalize
 from ..lowering.working_dtypes import working_dtypes
 from ..reference.interpreter import Sizes
 from ..reference.kernels import KERNELS
@@ -59,7 +59,7 @@ class OpaqueRunner:
             graph = builder.finish(parameters, repeat(node, operands, result_dtypes))
         names = [f"y{index}" for index in range(len(node.outputs))]
         alone = Program({"main": graph}, names, self._program.origin)
-        module = tvm_ir.write_alone(mend(name_values(alone)))
+        module = tvm_ir.write_alone(legalize(name_values(alone)))
         return cpu.build(tvm_ir.read(module, with_sizes=True)), parameters
 
 

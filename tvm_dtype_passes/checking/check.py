@@ -12,7 +12,7 @@ from .. import dtypes
 from ..analysis.simulation import Storage
 from ..analysis.solver.problem import Mode
 from ..backends.opaque import OpaqueRunner, is_opaque
-from ..errors import bad_option, spelled
+from ..errors import bad_option, option_text
 from ..formats import FORMATS
 from ..graph.casts import op_of
 from ..graph.program import Role, Value, reachable
@@ -21,10 +21,10 @@ from ..passes.pipeline import Outcome
 from ..reference.interpreter import Interpreter
 from .comparison import Expectation
 from .divergence import Divergence, by_dtype, first_loss
+from .hard_failures import Arrays, hard_failures
 from .noise import noisy_runs
-from .objections import Arrays, objections
 from .result import Check
-from .runtimes import Opinion, opinions
+from .source_runtimes import RuntimeResult, run_in_source_runtimes
 
 _FEWEST_RUNS = 4  # with noise, so that the tolerance that is shown means something
 _REPORT = "That is a fault of this package: please report it"
@@ -112,30 +112,29 @@ class Trial:
         ]
         wrong = [at for at, comparison in enumerate(found) if not comparison.ok]
         divergence = self._explain(wrong[0], got, source) if wrong else None
-        refused = objections(self.reference, self.storage, self.inputs, self.want, results[-1])
-        for at, objection in refused.items():
-            found[at], divergence = found[at]._replace(ok=False), divergence or objection
-        ran = dict.fromkeys(opinion.runtime for opinion in asked if not opinion.failure)
+        refused = hard_failures(self.reference, self.storage, self.inputs, self.want, results[-1])
+        for at, failure in refused.items():
+            found[at], divergence = found[at]._replace(ok=False), divergence or failure
+        ran = dict.fromkeys(answer.runtime for answer in asked if not answer.failure)
         opaque = (node for node in self.program.walk() if is_opaque(node))
         return Check(
             dict(zip(self.program.output_names, found)),
             divergence,
             ("NumPy", *ran),
-            {opinion.runtime: opinion.failure for opinion in asked if opinion.runtime not in ran},
+            {answer.runtime: answer.failure for answer in asked if answer.runtime not in ran},
             tuple({node.attrs.get("kernel", node.op): None for node in opaque}),
         )
 
-    def _ask_runtimes(self, results: list[Arrays]) -> tuple[list[Opinion], Sequence[Any]]:
+    def _ask_runtimes(self, results: list[Arrays]) -> tuple[list[RuntimeResult], Sequence[Any]]:
         """Ask until one agrees with us. Returns all answers, and the outputs to go by."""
         asked = []
-        for opinion in opinions(self.outcome, self.reference, self.inputs):
-            asked.append(opinion)
-            # Where we are wrong by our own interpreter too, a second opinion changes nothing.
-            if opinion.outputs and (
-                self._measure(results, opinion.outputs)
-                or self._are_right(self.want, opinion.outputs)
+        for answer in run_in_source_runtimes(self.outcome, self.reference, self.inputs):
+            asked.append(answer)
+            # Where we are wrong by our own interpreter too, another runtime changes nothing.
+            if answer.outputs and (
+                self._measure(results, answer.outputs) or self._are_right(self.want, answer.outputs)
             ):
-                return asked, opinion.outputs
+                return asked, answer.outputs
         return asked, next((x.outputs for x in asked if x.outputs), [None] * len(self.want))
 
     def _measure(self, results: list[Arrays], source: Sequence[Any]) -> bool:
@@ -208,6 +207,6 @@ class Trial:
         if division is None or division.role is not Role.SCALE:
             return None
         operand = division.inputs[0]
-        kept = spelled("keep_float32", [operand.name])
+        kept = option_text("keep_float32", [operand.name])
         remedy = f"It is rounded under a run-time scale: pass {kept}"
         return Divergence(operand.name, op_of(operand), cause, remedy)

@@ -1,4 +1,4 @@
-"""Finds the tensor whose overflow or underflow spoils an output, and says what mends it."""
+"""Finds the tensor whose overflow or underflow spoils an output, and says what fixes it."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import dtypes
 from ..analysis.simulation import Storage, within_limits
-from ..errors import Error, spelled
+from ..errors import Error, option_text
 from ..graph.casts import op_of
 from ..graph.program import Program, Value
 from ..reference.interpreter import Interpreter
@@ -66,24 +66,28 @@ def _remedy(value: Value, cause: str, storage: Storage, source: Program) -> str:
     dtype, is_decided = storage.dtype_of(value), value.name in storage.dtypes
     is_cast = value.producer is not None and value.producer.op == "cast"
     if not dtypes.is_float(dtype):
-        return f"It comes from a float near a step: pass {spelled('atol=')} if that is acceptable"
+        return (
+            f"It comes from a float near a step: pass {option_text('atol=')} if that is acceptable"
+        )
     if value in source.main.outputs and is_cast and not is_decided and dtype in dtypes.HALVES:
-        return f"Ask for a wider dtype with {spelled('outputs=')}"
+        return f"Ask for a wider dtype with {option_text('outputs=')}"
     if cause == "rounding" and storage.dtypes:
-        samples, budget, kept = map(spelled, ("samples=", "max_error=", "keep_float32="))
+        samples, budget, kept = map(option_text, ("samples=", "max_error=", "keep_float32="))
         return f"Pass {samples} with {budget}, or {kept} for the tensors that lead to it"
     if is_decided and dtype in dtypes.HALVES:
         otherwise = (
-            "" if storage.is_strict else f", or pass {spelled('keep_float32', [value.name])}"
+            "" if storage.is_strict else f", or pass {option_text('keep_float32', [value.name])}"
         )
-        return f"Add these feeds to {spelled('samples=')}{otherwise}"
+        return f"Add these feeds to {option_text('samples=')}{otherwise}"
     if dtype == "bfloat16":
         return (
-            f"Pass {spelled('bf16', 'float16')} or {spelled('bf16', 'float32')}, which round less"
+            f"Pass {option_text('bf16', 'float16')} or {option_text('bf16', 'float32')}, "
+            "which round less"
         )
     if dtype == "float16" and cause != "rounding":
         return (
-            f"The source itself has float16 here, and {spelled('precision', 'mixed')} repairs that"
+            f"The source itself has float16 here, and {option_text('precision', 'mixed')} "
+            "repairs that"
         )
-    otherwise = f", or pass a larger {spelled('rtol=')}" if cause == "rounding" else ""
+    otherwise = f", or pass a larger {option_text('rtol=')}" if cause == "rounding" else ""
     return f"The source itself has {value.dtype} here: make it wider there{otherwise}"

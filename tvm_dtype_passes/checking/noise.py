@@ -17,7 +17,7 @@ from ..analysis.simulation import Storage
 from ..backends.cpu.fusion import block_scales
 from ..errors import Error
 from ..formats import FLOAT32, FORMATS, with_bits
-from ..graph import products
+from ..graph import product_axes
 from ..graph.program import Node, Value
 from ..graph.signatures import Trait
 from ..reference.interpreter import Interpreter
@@ -89,10 +89,10 @@ class _Noise:
 
     def _in_blocks(self, product: Node, x: np.ndarray) -> np.ndarray:
         """The kernels may round each row again, to integers. The weights' error is less."""
-        depth = products.term_count(product)
+        depth = product_axes.term_count(product)
         if not isinstance(depth, int):
             return x
-        step = block_scales.rounding_of(x, products.inner_axis(product, 0), depth)
+        step = block_scales.rounding_of(x, product_axes.inner_axis(product, 0), depth)
         return x + step * (self.rng.random(x.shape, "float32") - 0.5) * 2**_MARGIN
 
     def _bits(self, value: Value) -> int:
@@ -130,7 +130,7 @@ def _lost_bits(node: Node) -> int:
     """The error of a sum grows as the root of its length."""
     count = 1
     if node.kind == "product":
-        count = products.term_count(node)
+        count = product_axes.term_count(node)
     elif node.kind == "reduce" and node.attrs.keys() & {"axes", "axis"}:
         count = intervals.count_of(node)
     count = min(count, _USUAL_COUNT) if isinstance(count, int) else _USUAL_COUNT

@@ -13,13 +13,13 @@ import numpy as np
 from .. import dtypes
 from ..analysis.simulation import relative_error, within_limits
 from ..backends.opaque import OpaqueRunner
-from ..errors import Error, spelled
+from ..errors import Error, option_text
 from ..graph.builder import Builder, constant, op
 from ..graph.casts import cast
 from ..graph.plan import Plan
 from ..graph.program import Graph, Node, Program, Value, name_values, reachable
 from ..graph.signatures import Trait
-from ..lowering.mending import mend
+from ..lowering.legalize import legalize
 from ..passes.pipeline import Outcome
 from ..reference.interpreter import Interpreter
 
@@ -93,7 +93,7 @@ def with_probe(final: Program) -> Program:
     for graph in program.functions.values():
         graph.carried = None
         add_probe(graph)
-    return mend(name_values(replace(program, output_names=[*final.output_names, "probe"])))
+    return legalize(name_values(replace(program, output_names=[*final.output_names, "probe"])))
 
 
 def _carries_a_mask(node: Node) -> bool:
@@ -112,9 +112,9 @@ def require_no_overflow(
     """The feeds, or the model itself, may be why a number is not finite."""
     program, storage, names = outcome.reference, outcome.narrowed.storage(), unproved(outcome)
     wide = Interpreter(program, OpaqueRunner(program), unrounded=outcome.narrowed.unrounded)
-    remedy = f"add these feeds to {spelled('samples=')}"
+    remedy = f"add these feeds to {option_text('samples=')}"
     if outcome.options.precision != "float16":
-        remedy += f", or leave out {spelled('unproven', 'float16')}"
+        remedy += f", or leave out {option_text('unproven', 'float16')}"
 
     def refuse(value: Value, loss: str) -> None:
         if loss == "overflow":

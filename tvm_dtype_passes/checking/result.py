@@ -14,7 +14,7 @@ class Check(Displayed):
     """True if every output is right.
 
     outputs: by name, the largest `error`, its `tolerance`, the `rms_error`, and whether it is `ok`.
-    first_divergence: on failure, the first tensor that goes wrong, why, and what mends it.
+    first_divergence: on failure, the first tensor that goes wrong, why, and what fixes it.
     references: what the outputs were held against.
     unavailable: the runtimes that could not run the source, each with the reason.
     unchecked: the ops that have no NumPy kernel, and ran through TVM in the reference too.

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
-from ..errors import SPELLING, Error
+from ..errors import OPTION_SYNTAX, Error
 from .arguments import as_flag, parser
 from .messages import say
 
@@ -11,7 +11,7 @@ from .messages import say
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for success, 1 for a failed check, and 2 for bad input."""
     arguments = parser().parse_args(argv)
-    before = SPELLING.set(as_flag)
+    before = OPTION_SYNTAX.set(as_flag)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
@@ -27,4 +27,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     finally:
-        SPELLING.reset(before)
+        OPTION_SYNTAX.reset(before)

@@ -11,7 +11,7 @@ from ..passes.boundary.cast_inputs import asked_of_inputs, restore_input
 from ..passes.boundary.cast_outputs import asked_of_outputs, convert_output
 from ..passes.boundary.specs import Entry, dtype_of, require_boundary
 from ..passes.options import Options
-from .subject import FileSubject
+from .onnx_subject import FileSubject
 
 
 def with_boundary(subject: FileSubject, options: Options) -> Program:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from .. import dtypes
 from ..analysis.solver.problem import Decision, Mode
-from ..errors import Error, bad_option, listing, require, spelled, warn
+from ..errors import Error, bad_option, listing, option_text, require, warn
 from ..feeds import arrange
 from ..files import require_folder
 from ..formats import LEGALIZING
@@ -22,7 +22,7 @@ from ..passes.options import OnnxOptions, Options, takes_options
 from ..reporting.report import Report, report_on
 from .boundary import with_boundary
 from .document import Document, data_file
-from .subject import FileSubject
+from .onnx_subject import FileSubject
 from .writer import OpsetTooLow
 
 File: TypeAlias = str | os.PathLike[str]
@@ -121,7 +121,8 @@ def _opened(given: Path | onnx.ModelProto, options: Options) -> FileSubject:
     document = Document.open(given)
     require(
         document.opset <= (options.opset or document.opset),
-        f"its opset is {document.opset}, and {spelled('opset', options.opset)} cannot lower that",
+        f"its opset is {document.opset}, and {option_text('opset', options.opset)} cannot "
+        "lower that",
         "opset",
     )
     has_rms_norm = (options.opset or document.opset) >= _RMS_NORM_OPSET
@@ -167,7 +168,7 @@ def _in_opset(subject: FileSubject, opset: int, options: Options) -> FileSubject
     try:
         require(
             opset <= (options.opset or opset),
-            f"{spelled('opset', options.opset)} allows no more",
+            f"{option_text('opset', options.opset)} allows no more",
             "opset",
         )
         subject.document.raise_opset(opset)

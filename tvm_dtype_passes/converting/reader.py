@@ -17,8 +17,8 @@ from ..gc_pause import gc_paused
 from ..graph import dims
 from ..graph.builder import constant
 from ..graph.program import OBJECT, Graph, Node, Program, Source, Value
-from .kernels import narrow_kernel
 from .labels import label_of
+from .runtime_support import narrow_kernel
 
 
 class Origin(NamedTuple):
@@ -75,7 +75,7 @@ class _Reader:
 
     def _is_typed(self, function: ir.Function) -> bool:
         """Whether each of its calls has the same dtypes, so that its body can be given others."""
-        ports = (self.values[value] for value in (*function.inputs, *function.outputs))
+        boundary = (self.values[value] for value in (*function.inputs, *function.outputs))
         declares = (
             x for node in function.all_nodes() for x in node.attributes.values() if x.is_ref()
         )
@@ -84,7 +84,7 @@ class _Reader:
             for x in declares
         )
         return not has_open_types and all(
-            v.dtype != OBJECT and v not in self.containers for v in ports
+            v.dtype != OBJECT and v not in self.containers for v in boundary
         )
 
     def _value(self, own: ir.Value) -> Value:

@@ -10,8 +10,8 @@ import tvm
 from .. import tvm_ir
 from ..errors import Error
 from ..graph.input_shapes import Shapes
+from ..graph.memory_limit import require_fits_memory, require_results_fit_memory
 from ..graph.program import Program
-from ..graph.room import require_room, require_room_for_results
 from ..interrupts import interrupts_kept
 from ..lowering.small_indices import with_small_indices
 from ..passes.fix_shapes import fix_shapes
@@ -65,8 +65,8 @@ def read(source: Any, shapes: Shapes | None = None, entry: str | None = None) ->
         raise Error(f"the module has no {IR.title()} function")
     program = fix_shapes(program, shapes, entry)
     for value in program.inputs():
-        require_room(value)
-    require_room_for_results(program.walk())
+        require_fits_memory(value)
+    require_results_fit_memory(program.walk())
     return program
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import dtypes
 from ..errors import Error
-from . import dims, needs
+from . import dims, shape_constraints
 from .program import BUILDING, Graph, Node, Role, Source, Value, defined_symbols
 from .shapes import SHAPES
 from .signatures import SIGNATURES, Operand, Trait
@@ -95,7 +95,7 @@ def coming_from(source: Source | None) -> Iterator[None]:
 @contextlib.contextmanager
 def stating_needs() -> Iterator[None]:
     """Add a "require" node for each need that is stated meanwhile, unless there is one."""
-    with needs.collected() as found:
+    with shape_constraints.collected() as found:
         yield
     for need in found:
         once(need["excess"], functools.partial(append, Node("require", [], [], need)))
@@ -132,7 +132,7 @@ def emit(name: str, *operands: Any, dtype: str | None = None, **attrs: Any) -> A
     with stating_needs():
         shape = tuple(map(dims.normal, SHAPES[name](*(value.shape for value in inputs), **attrs)))
         for dim in set(shape).difference(*(value.shape for value in inputs)):
-            needs.at_most(0, dim, f"{name} would have the shape {{}}", shape)
+            shape_constraints.at_most(0, dim, f"{name} would have the shape {{}}", shape)
     results = signature.result_dtypes(data_dtype or inputs[-1].dtype, dtype)
     outputs = append(Node(name, inputs, [Value(result, shape) for result in results], attrs))
     return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -8,7 +8,7 @@ from typing import Any
 from .. import dtypes
 from .builder import constant, current, in_role, once, op
 from .program import Node, Role, Value
-from .shelf import put_back
+from .spilling import evict
 
 _FLOAT32_ULP = 2.0**-23
 
@@ -23,7 +23,7 @@ def cast(value: Value, dtype: str, *, any_nan: bool = False, fold: bool = True) 
     def convert() -> Value:
         if value.constant is not None and (fold or value.constant.size == 1):
             converted = constant(value.constant, dtype, value.name)
-            put_back(value)
+            evict(value)
             return converted
         with in_role(Role.CONVERSION):
             return _convert(value, dtype, any_nan)

@@ -38,7 +38,7 @@ def is_static(dims: Iterable[Dim]) -> bool:
 
 
 def normal(dim: Dim) -> Dim:
-    """One spelling for equal dimensions, and an int for a number."""
+    """One canonical form for equal dimensions, and an int for a number."""
     if isinstance(dim, sympy.Expr):
         expanded = _expanded(dim)
         return int(expanded) if expanded.is_number else expanded

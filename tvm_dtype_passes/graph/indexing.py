@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ..errors import Error, require
-from . import dims, needs
+from . import dims, shape_constraints
 from .builder import append, constant, once, op, stating_needs
 from .dims import Dim
 from .program import Node, Value
@@ -24,7 +24,7 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
         inferred = dims.normal(dims.size(x.shape) // rest)
         if not isinstance(inferred, int) and not inferred.is_polynomial():
             with stating_needs():
-                needs.at_most(1, rest, "cannot reshape {} to {}", x.shape, shape)
+                shape_constraints.at_most(1, rest, "cannot reshape {} to {}", x.shape, shape)
         shape = tuple(inferred if d == -1 else d for d in shape)
     if shape == x.shape:
         return x
@@ -39,7 +39,7 @@ def with_shape(x: Value, shape: Sequence[Dim]) -> Value:
     require(x.rank == len(shape), problem.format(x.shape, shape))
     with stating_needs():
         for own, wanted in zip(x.shape, shape):
-            needs.equal(own, wanted, problem, x.shape, shape)
+            shape_constraints.equal(own, wanted, problem, x.shape, shape)
     return reshape(x, shape)
 
 
@@ -92,7 +92,7 @@ def measure(sizes: Value) -> tuple[Dim, ...]:
     below_zero = -op.min(sizes, axes=(0,), keepdims=True)
     op.bind(op.maximum(op.concat(sizes, below_zero, axis=0), 0), symbols=(*symbols, lack))
     with stating_needs():
-        needs.at_most(lack, 0, "one of its sizes is -{}", lack)
+        shape_constraints.at_most(lack, 0, "one of its sizes is -{}", lack)
     return tuple(symbols)
 
 

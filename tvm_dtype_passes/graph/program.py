@@ -100,8 +100,8 @@ class Role(enum.Enum):
 
     MODEL = enum.auto()  # it is part of what the model means
     CONVERSION = enum.auto()  # a cast of ours, or a step of one, which a later pass may undo
-    MENDED = enum.auto()  # an op that TVM gets wrong, with what makes it right already around it
-    GUARD = enum.auto()  # a `where` that corrects its last operand, the result of a mended op
+    LEGALIZED = enum.auto()  # an op that TVM gets wrong, with what makes it right already around it
+    GUARD = enum.auto()  # a `where` that corrects its last operand, the result of a legalized op
     ZERO_POINT = enum.auto()  # adds a quantization's zero point
     SCALE = enum.auto()  # finds or applies a run-time scale
     BLOCKER = enum.auto()  # a copy that keeps a faulty rewrite of Relay's away
@@ -223,8 +223,8 @@ class Graph:
         """Every value once, each before those that are computed from it."""
         found = dict.fromkeys(self.inputs)
         for node in self.walk():
-            ports = (v for region in node.regions for v in (*region.inputs, *region.outputs))
-            found.update(dict.fromkeys([*node.inputs, *ports, *node.outputs]))
+            boundary = (v for region in node.regions for v in (*region.inputs, *region.outputs))
+            found.update(dict.fromkeys([*node.inputs, *boundary, *node.outputs]))
         return list(found | dict.fromkeys(self.outputs))
 
     def lines(self, indent: str) -> Iterator[str]:

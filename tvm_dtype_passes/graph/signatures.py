@@ -216,7 +216,7 @@ _row("one_hot", "create", T.NONE, _INDEPENDENT + _FILL, _DECLARED)
 _row("arange", "create", T.NONE, _INDEPENDENT, _DECLARED, start=0, step=1)
 _row("eye", "create", T.WHOLE, _INDEPENDENT, _DECLARED)
 _row("size shape_of", "create", T.NONE, _INDEPENDENT, _DECLARED)
-# "require" tests a need of `needs.py`, and "guard" is the kernel that tests several.
+# "require" tests a need of `shape_constraints.py`, and "guard" is the kernel that tests several.
 _row("require", "control", T.GUARD, _INDEPENDENT, ())
 _row("guard", "control", T.GUARD, _INDEPENDENT, _BOOL)
 # It tests indices against a size, and counts them from the start.

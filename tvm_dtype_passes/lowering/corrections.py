@@ -28,7 +28,7 @@ _QUANTIZED_PRODUCTS = {
 
 
 def correction(node: Node) -> Definition | None:
-    if node.role is Role.MENDED or not node.inputs:
+    if node.role is Role.LEGALIZED or not node.inputs:
         return None
     if is_unbounded_cast(node):
         return _bounded_cast
@@ -53,7 +53,7 @@ def loses_nan(node: Node) -> bool:
 
 def is_unbounded_cast(node: Node) -> bool:
     """Whether this is a cast to an integer of a float that may not fit, which LLVM leaves open."""
-    if node.op != "cast" or node.role is Role.MENDED or node.output.dtype not in dtypes.INTEGERS:
+    if node.op != "cast" or node.role is Role.LEGALIZED or node.output.dtype not in dtypes.INTEGERS:
         return False
     source = node.inputs[0].producer
     if source and source.op == "clip" and source.drops_nan:  # as a quantization by hand has it
@@ -68,14 +68,14 @@ def _bounded_cast(node: Node, x: Value) -> Value:
     carrier = dtypes.carrier(dtype)
     lowest = float(dtypes.limits(carrier)[0])
     fitting = op.where((x > lowest) & (x < -lowest), x, lowest)
-    with in_role(Role.MENDED):
+    with in_role(Role.LEGALIZED):
         result = op.cast(fitting, dtype=carrier)
     result = result if carrier == dtype else op.cast(result, dtype=dtype)
     if dtype != "uint64":
         return result
     is_large = (x >= -lowest) & (x < -2 * lowest)
     large = op.where(is_large, x, 0)
-    with in_role(Role.MENDED):
+    with in_role(Role.LEGALIZED):
         large = op.cast(large, dtype=dtype)
     return op.where(is_large, large, result)
 
@@ -144,7 +144,7 @@ def _sorts_nan(node: Node) -> bool:
     if not node.has(Trait.SORT):
         return False
     source = node.inputs[0].producer
-    return not (source and source.op == "where" and source.role is Role.MENDED)
+    return not (source and source.op == "where" and source.role is Role.LEGALIZED)
 
 
 def _with_nan_as_largest(node: Node, x: Value) -> Value | list[Value]:
@@ -154,7 +154,7 @@ def _with_nan_as_largest(node: Node, x: Value) -> Value | list[Value]:
     keys = cast(x, "float64")
     if x.dtype != "float64":  # which has room between float32's infinity and its own
         keys = op.where(keys > 1e300, 1e300, keys)
-    with in_role(Role.MENDED):
+    with in_role(Role.LEGALIZED):
         keys = op.where(is_nan, math.inf, keys)
     if x.dtype == "float64":  # a second sort puts NaN beyond infinity, and keeps the rest in order
         order = op.argsort(keys, dtype="int64", **how)

@@ -27,7 +27,7 @@ from ..graph.indexing import (
 from ..graph.program import Node, Role, Value
 from ..graph.signatures import Trait, ops_with
 from . import guards, resampling
-from .conversions import saturate
+from .saturating_casts import saturate
 
 Definition = Callable[..., Any]
 
@@ -108,7 +108,7 @@ def _position(node: Node, x: Value) -> Value:
     x = permute(x, [*(axis for axis in range(x.rank) if axis not in axes), *axes])
     kept = x.rank - len(axes)
     x = reshape(x, (*x.shape[:kept], dims.size(x.shape[kept:])))
-    with in_role(Role.MENDED):
+    with in_role(Role.LEGALIZED):
         extreme = emit(node.op.removeprefix("arg"), x, axes=(kept,), keepdims=True)
     # The key of an element is lower the better it is, and holds its position as a remainder.
     count, index = scalar(x.shape[-1]), positions(x.shape[-1])
@@ -297,7 +297,7 @@ def _division_of_integers(node: Node, a: Value, b: Value) -> Value:
     """`x / 0` and `min / -1` would stop the process. As in NumPy they give 0, and wrap round."""
     traps = op.equal(b, 0) | op.equal(b, -1) if b.dtype in dtypes.SIGNED else op.equal(b, 0)
     divisor = op.where(traps, 1, b)
-    with in_role(Role.MENDED):
+    with in_role(Role.LEGALIZED):
         result = emit(node.op, a, divisor)
     return op.where(traps, a * b, result) if node.op == "divide" else result
 
@@ -348,7 +348,7 @@ def _power_below(size: Value, unit: float) -> Value:
 
 def _finite_sizes(x: Value) -> Value:
     negated = x * -1
-    with in_role(Role.MENDED):  # stock Relay has no `abs` or `isfinite` of a symbolic shape
+    with in_role(Role.LEGALIZED):  # stock Relay has no `abs` or `isfinite` of a symbolic shape
         sizes = op.maximum(x, negated)
     # Not `< inf`, which TVMScript prints in a form that it cannot parse.
     return op.where(sizes <= dtypes.limits(x.dtype)[1], sizes, 0)
@@ -363,14 +363,14 @@ def _scale_of(node: Node, x: Value) -> Value:
 
 def lone_maximum(x: Value, axes: tuple[int, ...]) -> Value:
     """A maximum in a kernel of its own. Fused with what follows, one GPU thread would find it."""
-    with in_role(Role.MENDED):  # a scale needs no guard for NaN
+    with in_role(Role.LEGALIZED):  # a scale needs no guard for NaN
         peak = op.max(x, axes=axes, keepdims=True)
     return op.barrier(peak)
 
 
 def _round_bfloat16(node: Node, x: Value) -> Value:
     sizes = _finite_sizes(x)
-    with in_role(Role.MENDED):
+    with in_role(Role.LEGALIZED):
         sizes = op.maximum(sizes, dtypes.smallest_normal("bfloat16"))
     step = _power_below(sizes, 1 / dtypes.epsilon("bfloat16"))
     return op.round(x / step) * step

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from .. import dtypes
-from ..graph import dims, products
+from ..graph import dims, product_axes
 from ..graph.builder import op, repeat
 from ..graph.casts import cast
 from ..graph.dims import Dim
@@ -52,7 +52,7 @@ def _terms(node: Node) -> Dim:
     if node.op not in _OF_NOTHING:
         return 1
     if node.kind == "product":
-        return products.term_count(node)
+        return product_axes.term_count(node)
     return dims.size(node.inputs[0].shape[axis] for axis in node.attrs["axes"])
 
 

@@ -1,6 +1,6 @@
 """Guards: each leaves an op as it is, and chooses another value where TVM's result is wrong.
 
-The op becomes MENDED, and the `where` after it a GUARD. Our own kernels get the op right, so the
+The op becomes LEGALIZED, and the `where` after it a GUARD. Our own kernels get the op right, so the
 back end takes the guard off again.
 """
 
@@ -23,7 +23,7 @@ _NEAR_ZERO = 1 / 16  # each term of a series is then worth eight bits
 
 def _guarded(node: Node, operands: list[Value], is_wrong: Value, right: Any) -> Value:
     (declared,) = node.signature.result_dtypes(operands[0].dtype, None)
-    with in_role(Role.MENDED):
+    with in_role(Role.LEGALIZED):
         (found,) = repeat(node, operands, [declared])
     with in_role(Role.GUARD):
         return op.where(is_wrong, right, found)

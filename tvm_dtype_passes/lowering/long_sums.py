@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..graph import dims, products
+from ..graph import dims, product_axes
 from ..graph.builder import op, repeat
 from ..graph.casts import cast
 from ..graph.program import Node, Value
@@ -18,7 +18,7 @@ def is_long(node: Node) -> bool:
     if node.output.dtype != "float32":
         return False
     if node.kind == "product":
-        return isinstance(count := products.term_count(node), int) and count > MOST_PRODUCTS
+        return isinstance(count := product_axes.term_count(node), int) and count > MOST_PRODUCTS
     if not node.has(Trait.ADDS_UP):
         return False
     count = _terms(node)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import dtypes
 from ..errors import require
-from ..graph import dims, needs
+from ..graph import dims, shape_constraints
 from ..graph.builder import Builder, constant, op, repeat, stating_needs, symbols_of
 from ..graph.casts import cast
 from ..graph.dims import Dim
@@ -59,7 +59,7 @@ def _testing_inputs(graph: Graph) -> Graph:
         with stating_needs():
             for x, axis in repeats:
                 problem = "{!r} takes the shape {}"
-                needs.equal(actual[x][axis], x.shape[axis], problem, x.name, x.shape)
+                shape_constraints.equal(actual[x][axis], x.shape[axis], problem, x.name, x.shape)
     return dataclasses.replace(graph, nodes=[*builder.nodes, *graph.nodes])
 
 
@@ -144,7 +144,7 @@ def with_sizes_settled(program: Program, is_ours: Callable[[Node], bool]) -> Pro
             maximum: size
             for excess in (node.attrs["excess"] for node in graph.nodes if node.op == "require")
             for maximum, size in dims.maxima_in(excess)
-            if maximum not in kept and needs.is_equality(excess, maximum, size)
+            if maximum not in kept and shape_constraints.is_equality(excess, maximum, size)
         }
         for node in (node for node in graph.walk() if settled and node.op != "require"):
             symbolic = {key: x for key, x in node.attrs.items() if dims.symbols_in(x)}

@@ -62,7 +62,7 @@ def data_dtype(node: Node) -> str:
 
 
 def needs_definition(node: Node) -> bool:
-    if node.role is Role.MENDED:  # a definition may use the op that it mends
+    if node.role is Role.LEGALIZED:  # a definition may use the op that it fixes
         return False
     if node.op in ("pad", "clip", "full"):
         return not has_immediates(node)

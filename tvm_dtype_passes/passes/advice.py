@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from .. import dtypes
 from ..analysis.calibration import Observations
 from ..analysis.solver.problem import Decision
-from ..errors import listing, spelled, warn
+from ..errors import listing, option_text, warn
 from ..formats import FLOAT16, Narrowing
 from ..graph.program import PRECISION, Program, Value
 from .options import Options
@@ -21,13 +21,16 @@ def of_an_unchanged(subject: Subject, options: Options) -> tuple[str, ...]:
     idle = [name for name in options.of_the_planner() if not (name == "samples" and has_float16)]
     if idle:
         cause = (
-            f"{spelled('bf16', 'keep')} narrows nothing"
+            f"{option_text('bf16', 'keep')} narrows nothing"
             if options.narrowing is None
             else "the model is in that precision already"
             if options.precision
-            else f"the model has no bfloat16; {spelled('precision', 'mixed')} narrows other floats"
+            else (
+                f"the model has no bfloat16; {option_text('precision', 'mixed')} narrows "
+                "other floats"
+            )
         )
-        names = " and ".join(spelled(f"{name}=") for name in idle)
+        names = " and ".join(option_text(f"{name}=") for name in idle)
         warn(f"{names} {'has' if len(idle) == 1 else 'have'} no effect, since {cause}", UserWarning)
     seen = observed(subject, options, Narrowing(dtypes.HALVES, FLOAT16)) if has_float16 else None
     return overflows_in(seen, Narrowing((), FLOAT16))
@@ -47,7 +50,7 @@ def overflows_in(seen: Observations | None, narrowing: Narrowing) -> tuple[str, 
 def overflow_advice(names: Sequence[str]) -> str:
     return (
         f"On the samples the model's own float16 overflows, in {listing(names, most=5)}. "
-        f"{spelled('precision', 'mixed')} repairs that."
+        f"{option_text('precision', 'mixed')} repairs that."
     )
 
 
@@ -67,8 +70,9 @@ def of_a_plan(program: Program, decisions: Mapping[Value, Decision]) -> None:
     if assumed := [value.name for value, found in decisions.items() if found.verdict == "assumed"]:
         warn(
             f"{len(assumed)} tensors are assumed to suit float16 ({listing(assumed, most=3)}). "
-            f"Pass {spelled('samples')} or {spelled('input_ranges')} to find out, or leave out "
-            f"{spelled('unproven', 'float16')}."
+            f"Pass {option_text('samples')} or {option_text('input_ranges')} to find out, "
+            "or leave out "
+            f"{option_text('unproven', 'float16')}."
         )
 
 

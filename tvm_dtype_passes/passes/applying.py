@@ -10,7 +10,7 @@ from .. import dtypes
 from ..analysis.factors import Factors
 from ..analysis.solver.exponents import scaling_of
 from ..analysis.solver.problem import LEAST_EPSILON, WIDE, Held, Problem, Solution, Step
-from ..graph import dims, products
+from ..graph import dims, product_axes
 from ..graph.builder import append, constant, op, repeat
 from ..graph.casts import cast, copied_operand, explicit_cast, is_nan_guard
 from ..graph.indexing import along
@@ -37,7 +37,7 @@ def plan_for(problem: Problem, solution: Solution, constants: dict[Any, Value]) 
         sides = ([plan.dtype_of(value) for value in side] for side in (node.inputs, node.outputs))
         plan.retyped[node] = Retyping(*sides)
         plan.replaced[node] = functools.partial(emitter.node, step)
-    for (key, at), form in solution.ports.items():
+    for (key, at), form in solution.slots.items():
         if not isinstance(key, Node):
             graph = program.functions[key] if isinstance(key, str) else key
             plan.outputs[key, at] = functools.partial(emitter.output, graph.outputs[at], form)
@@ -121,7 +121,7 @@ class _Emitter:
         )
         (result,) = repeat(node, operands[:2] if is_apart else operands, [held.dtype])
         if factors := step.operands.get(1, WIDE).factors:
-            places = products.result_axes(node, 1)
+            places = product_axes.result_axes(node, 1)
             sizes = {places[axis]: node.inputs[1].shape[axis] for axis in factors.axes}
             shape = [sizes.get(axis, 1) for axis in range(result.rank)]
             result = result * constant((factors.outer * factors.inner).reshape(shape))

@@ -14,7 +14,7 @@ from ..graph.builder import constant, in_role, once, op
 from ..graph.casts import cast
 from ..graph.indexing import reshape
 from ..graph.program import Role, Value
-from ..graph.shelf import put_back
+from ..graph.spilling import evict
 from ..lowering.definitions import lone_maximum
 
 _LONGEST_STEP = {"float16": 14, "float32": 120}  # of an exponent, for a factor that is normal
@@ -46,7 +46,7 @@ class Converter:
 
     def constant(self, old: Value, held: Held) -> Value:
         if (key := (old, held.dtype, held.exponent, bool(held.factors))) not in self._constants:
-            put_back(old)
+            evict(old)
             array = old.array()
             array = held.factors.stored(array) if held.factors else _scaled(array, held)
             self._constants[key] = old if array is old.constant else constant(array, name=old.name)

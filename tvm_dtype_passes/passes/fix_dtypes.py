@@ -16,8 +16,8 @@ from ..graph.casts import cast
 from ..graph.plan import Plan
 from ..graph.program import Node, Program, Value
 from ..graph.signatures import Operand
-from ..lowering.conversions import convert
-from ..lowering.mending import mend
+from ..lowering.legalize import legalize
+from ..lowering.saturating_casts import convert
 from ..lowering.working_dtypes import needs_definition
 from ..reference.constants import Constants
 from .tvm_pass import Pass, tvm_pass
@@ -36,7 +36,7 @@ def fix_dtypes(program: Program) -> Program:
 
     mismatched = [node for node in program.walk() if _is_mismatched(node)]
     program = Plan(replaced=dict.fromkeys(mismatched, follow)).apply(program)
-    return mend(program, only=_misdeclares)
+    return legalize(program, only=_misdeclares)
 
 
 def _is_mismatched(node: Node) -> bool:

@@ -10,18 +10,18 @@ from ..analysis.simulation import Storage
 from ..analysis.solver.problem import Decision, Mode, Solution
 from ..analysis.trials import Trials
 from ..backends.cpu.target import is_a_cpu
-from ..errors import Error, listing, spelled
+from ..errors import Error, listing, option_text
 from ..formats import Narrowing
 from ..graph.program import PRECISION, Node, Program, Value
 from ..lowering.input_ranges import with_ranges_noted
 from . import advice
 from .bind_params import bind_params
 from .boundary.cast_outputs import cast_outputs, only_floats
-from .fixed_ports import fixed_ports, ports_of
+from .fixed_slots import fixed_slots, slots_of
 from .options import Options
 from .planner import Choice, Planner, ranges_by_value, stated_ranges
 from .preparing import for_float16_alone, with_affine_batch_norms
-from .rewrites.norms import with_layer_norms
+from .rewrites.norm_fusion import with_layer_norms
 from .round_trips import keep_round_trips
 from .subject import OUR_CPU_KERNELS, Subject
 from .tvm_pass import Pass, tvm_pass
@@ -115,7 +115,7 @@ def narrow(source: Subject, options: Options, measures: bool) -> Narrowed:
     """measures: whether to run the result on the samples, for a report."""
     narrowing, program = options.narrowing, source.program
     ranges_by_value(source.meaning, options.ranges)  # a wrong name is refused in any case
-    fixed = fixed_ports(program, options, narrowing.sources) if narrowing else {}
+    fixed = fixed_slots(program, options, narrowing.sources) if narrowing else {}
     if narrowing is None or _is_done(program, options, narrowing, fixed):
         for value in (value for value in program.inputs() if value.load):
             value.array()  # a wrong weight is refused all the same
@@ -127,12 +127,12 @@ def narrow(source: Subject, options: Options, measures: bool) -> Narrowed:
         if is_strict
         else with_affine_batch_norms(source, options)
     )
-    moved = dict(zip(ports_of(program), ports_of(subject.program)))
+    moved = dict(zip(slots_of(program), slots_of(subject.program)))
     planner = Planner(
         subject,
         options,
         narrowing,
-        {moved[port]: fixed[port] for port in fixed},
+        {moved[slot]: fixed[slot] for slot in fixed},
         measures or is_strict,
     )
 
@@ -206,7 +206,8 @@ def _verified(
         )
         raise Error(
             f"in float16 alone the error on the samples would be {error:.2g}. {cause}. "
-            f"{spelled('precision', 'mixed')} with {spelled('max_error=')} finds the tensors that "
+            f"{option_text('precision', 'mixed')} with {option_text('max_error=')} finds "
+            "the tensors that "
             "need float32.",
             "precision",
         )
@@ -223,8 +224,8 @@ def _is_done(
     marks = {graph.attributes.get(PRECISION) for graph in program.entry_graphs()}
     if options.precision and marks == {options.precision}:
         return True
-    consumers, ports = program.consumers(), ports_of(program)
-    boundary, kept = {*ports.values(), *program.inputs()}, {ports[port] for port in fixed}
+    consumers, slots = program.consumers(), slots_of(program)
+    boundary, kept = {*slots.values(), *program.inputs()}, {slots[slot] for slot in fixed}
 
     def is_fence(node: Node) -> bool:
         return node.is_foreign or node.is_our_cast

@@ -12,7 +12,7 @@ import tvm
 from .. import dtypes
 from ..analysis.intervals import Interval
 from ..analysis.solver.problem import Mode
-from ..errors import Error, bad_option, listing, require, spelled
+from ..errors import Error, bad_option, listing, option_text, require
 from ..formats import LEGALIZING, Narrowing, mixing
 from ..graph.input_shapes import Shapes
 from .boundary.specs import Spec, SpecLike
@@ -193,13 +193,15 @@ class Options:
             )
         if precision and not dtypes.is_one_of(self.bf16, "float16"):
             raise bad_option(
-                "precision=", f"decides on bfloat16 too, so leave out {spelled('bf16=')}"
+                "precision=", f"decides on bfloat16 too, so leave out {option_text('bf16=')}"
             )
         if precision in ("bfloat16", "float16") and dtypes.is_one_of(self.unproven, "float16"):
-            raise bad_option("unproven=", f"has no effect with {spelled('precision', precision)}")
+            raise bad_option(
+                "unproven=", f"has no effect with {option_text('precision', precision)}"
+            )
         if precision == "float16" and (self.keep_float32 or budget is not None):
             name = "keep_float32" if self.keep_float32 else "max_error"
-            strict, mixed = spelled("precision", "float16"), spelled("precision", "mixed")
+            strict, mixed = option_text("precision", "float16"), option_text("precision", "mixed")
             raise bad_option(f"{name}=", f"needs float32, and {strict} leaves none; use {mixed}")
         if budget is not None:
             is_number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
@@ -207,7 +209,7 @@ class Options:
                 raise bad_option("max_error", f"is a positive number, not {budget!r}")
             if self.samples is None:
                 raise bad_option(
-                    "max_error", f"is measured on samples, so pass {spelled('samples=')} too"
+                    "max_error", f"is measured on samples, so pass {option_text('samples=')} too"
                 )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Unpack
 
 import tvm
 
-from ..errors import Error, listing, spelled, warn
+from ..errors import Error, listing, option_text, warn
 from ..formats import FLOAT16
 from ..graph.program import Program
 from .bind_params import bind_params
@@ -63,7 +63,10 @@ def run_passes(program: Program, options: Options) -> Outcome:
     entry, prepared = chosen_entry(program, options.entry), prepare(program, options)
     if options.params and len(prepared.inputs()) == len(program.inputs()):
         names = listing(value.name for value in program.inputs())
-        warn(f"{spelled('params')} has no effect: it names none of the inputs {names}", UserWarning)
+        warn(
+            f"{option_text('params')} has no effect: it names none of the inputs {names}",
+            UserWarning,
+        )
     prepared = keep_round_trips(prepared, options.narrowing) if options.narrowing else prepared
     reference = cast_outputs(prepared, options.output_spec).only(entry)
     narrowed = narrow(Subject(prepared), options, measures=True)

@@ -18,14 +18,14 @@ from ..analysis.seeded_feeds import is_quick_to_run, seeded_feeds
 from ..analysis.solver.assign import solve
 from ..analysis.solver.problem import WIDE, Mode, Problem, Solution, Support
 from ..analysis.trials import Trials
-from ..errors import Error, listing, spelled
+from ..errors import Error, listing, option_text
 from ..formats import Narrowing
 from ..graph import dims
 from ..graph.casts import op_of
 from ..graph.program import NARROWED, PRECISION, Program, Value
-from ..graph.shelf import collect_if_shelved
+from ..graph.spilling import collect_if_spilled
 from .applying import plan_for
-from .fixed_ports import ports_of
+from .fixed_slots import slots_of
 from .options import Options
 from .samples import inputs_by_entry
 from .subject import Subject
@@ -56,7 +56,7 @@ class Planner:
         self.mode, meaning = options.mode, subject.meaning
         self.ranges = ranges_by_value(meaning, options.ranges)
         self.kept = dict.fromkeys(
-            _matching(meaning, options.patterns), f"{spelled('keep_float32')} matches it"
+            _matching(meaning, options.patterns), f"{option_text('keep_float32')} matches it"
         )
         self.budget = options.max_error or self._default_budget()
         is_measured = options.samples is not None and (measures or self.budget)
@@ -92,21 +92,21 @@ class Planner:
 
     def _problem(self, mode: Mode, fixed: Mapping[Hashable, str]) -> Problem:
         subject, program, fixed = self.subject, self.subject.program, dict(fixed)
-        kept = {own for port in fixed if isinstance(port, Value) for own in subject.values_of(port)}
+        kept = {own for slot in fixed if isinstance(slot, Value) for own in subject.values_of(slot)}
         seen, trusts = self.seen or Observations(), mode is not Mode.PROVED
         facts, caches = analyse(subject.meaning, self.ranges, self.narrowing, seen, trusts, kept)
-        ports = ports_of(program)
-        port_of = {own: value for value in ports.values() for own in subject.values_of(value)}
+        slots = slots_of(program)
+        slot_of = {own: value for value in slots.values() for own in subject.values_of(value)}
         pairs = [*aliases(subject.meaning), *((c.read[0], v) for c in caches for v in c.written)]
-        same = [(port_of.get(a, a), port_of.get(b, b)) for a, b in pairs]
-        cached = {port_of.get(value) for cache in caches for value in (*cache.read, *cache.written)}
-        for port, value in ports.items() if mode is not Mode.NARROW_ONLY else ():
+        same = [(slot_of.get(a, a), slot_of.get(b, b)) for a, b in pairs]
+        cached = {slot_of.get(value) for cache in caches for value in (*cache.read, *cache.written)}
+        for slot, value in slots.items() if mode is not Mode.NARROW_ONLY else ():
             if (
                 value.dtype == "float32"
                 and value.dtype in self.narrowing.sources
                 and value not in cached
             ):
-                fixed[port] = value.dtype
+                fixed[slot] = value.dtype
         support = subject.support(mode)
         return Problem(
             program, subject.facts(facts, mode), self.narrowing, mode, support, {}, fixed, same
@@ -127,7 +127,7 @@ class Planner:
         return Choice(problem, solve(problem))
 
     def build(self, choice: Choice) -> Program:
-        collect_if_shelved(self.subject.program)
+        collect_if_spilled(self.subject.program)
         plan, program = plan_for(*choice, self._constants), self.subject.program
         for entry in program.entries if self.options.precision else ():
             plan.attributes.setdefault(entry, {})[PRECISION] = self.options.precision
@@ -232,7 +232,7 @@ def ranges_by_value(program: Program, ranges: Mapping[str, Interval]) -> dict[Va
     inputs = dict.fromkeys(value.name for value in fed)
     if unknown := [name for name in ranges if name not in inputs]:
         problem = f"there is no input {listing(unknown)}; the inputs are {listing(inputs)}"
-        raise Error(f"{spelled('input_ranges')}: {problem}", "input_ranges")
+        raise Error(f"{option_text('input_ranges')}: {problem}", "input_ranges")
     return {
         value: as_rounded(interval) if dtypes.is_float(value.dtype) else interval
         for value in fed
@@ -252,6 +252,6 @@ def _matching(program: Program, patterns: Iterable[str]) -> set[Value]:
         if not matches:
             ops = listing(sorted({node.op for node in program.walk()}), most=60)
             problem = f"{pattern!r} matches no tensor and no op; the ops are {ops}"
-            raise Error(f"{spelled('keep_float32')}: {problem}", "keep_float32")
+            raise Error(f"{option_text('keep_float32')}: {problem}", "keep_float32")
         found |= matches
     return found

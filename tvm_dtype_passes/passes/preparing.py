@@ -7,10 +7,10 @@ from ..graph.program import Program
 from .applying import plan_for
 from .fix_dtypes import fix_dtypes
 from .options import Options
-from .rewrites.constants import affine_batch_norms
+from .rewrites.constant_folding import affine_batch_norms
 from .rewrites.logarithms import with_exact_floors
 from .rewrites.masks import with_small_masks
-from .rewrites.norms import whole_norms
+from .rewrites.norm_fusion import whole_norms
 from .rewrites.phases import with_integer_phases
 from .rewrites.step_functions import step_functions
 from .subject import WITHOUT_FLOAT32, Subject

@@ -11,7 +11,7 @@ from ..graph.signatures import Trait
 from ..lowering.epilogues import epilogues
 from ..lowering.working_dtypes import remedy
 from ..reference.interpreter import Interpreter
-from .rewrites.constants import folded_constants
+from .rewrites.constant_folding import folded_constants
 
 
 def _widened_by_tvm(program: Program, dtype: str) -> list[Node]:

@@ -13,7 +13,7 @@ from ..graph.builder import op, repeat
 from ..graph.plan import Plan, Retyping
 from ..graph.program import Node, Program, Role, Value
 from ..graph.signatures import Trait
-from ..lowering.mending import mend
+from ..lowering.legalize import legalize
 from ..lowering.relay_rewrites import block_faulty_rewrites
 from ..reference.constants import Constants
 from ..tvm_ir.version import COMPILES_BFLOAT16_PRODUCTS, IR
@@ -37,7 +37,7 @@ def widen_ops(program: Program, keeps_bfloat16_products: bool = False) -> Progra
         is_for_hardware = node.kind == "product" and types == ["bfloat16", "bfloat16", "float32"]
         return not (keeps_bfloat16_products and is_for_hardware)
 
-    return _round_at_casts(_keep_constants_apart(mend(program, may_change)))
+    return _round_at_casts(_keep_constants_apart(legalize(program, may_change)))
 
 
 def _keep_constants_apart(program: Program) -> Program:
@@ -73,7 +73,7 @@ def _keep_pools_alone(program: Program) -> Program:
 
     def would_fuse(node: Node) -> bool:
         users = consumers[node.output] if "window" in node.attrs and node.has(Trait.POOL) else []
-        is_ours = node.role is Role.MENDED or any(user.is_our_cast for user in users)
+        is_ours = node.role is Role.LEGALIZED or any(user.is_our_cast for user in users)
         return is_ours and any(user.op != "barrier" for user in users)
 
     return Plan(replaced=dict.fromkeys(filter(would_fuse, program.walk()), _with_barrier)).apply(

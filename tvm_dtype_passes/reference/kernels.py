@@ -8,9 +8,9 @@ import numpy as np
 
 from .. import dtypes
 from ..errors import Error
-from ..graph import needs
+from ..graph import shape_constraints
 from ..graph.signatures import Trait, ops_of, ops_with
-from . import windows
+from . import convolution_kernels
 
 Array: TypeAlias = np.ndarray
 Axes: TypeAlias = tuple[int, ...]
@@ -244,7 +244,7 @@ def _one_hot(indices: Array, on: Array, off: Array, depth: int, axis: int) -> Ar
 
 
 def _require(**need: Any) -> tuple[()]:
-    needs.test(**need)
+    shape_constraints.test(**need)
     return ()
 
 
@@ -261,7 +261,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     **{name: _rounding(getattr(np, name)) for name in ("floor", "ceil", "trunc", "round")},
     **dict.fromkeys(["identity", "barrier", "cast"], lambda x: x),
     **dict.fromkeys(ops_with(Trait.NORM), _norm),
-    **windows.KERNELS,
+    **convolution_kernels.KERNELS,
     "round_away": _rounding(_round_away),
     "round_bfloat16": lambda x: dtypes.widen(dtypes.convert(x, "bfloat16")),
     "round_float16": lambda x: dtypes.widen(dtypes.convert(x, "float16")),

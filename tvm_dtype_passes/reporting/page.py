@@ -33,9 +33,9 @@ def page(title: str, report: Report) -> str:
     """The summary, the plot if its extra is installed, and every tensor."""
     parts = [report._repr_html_()]
     if report.tensors and importlib.util.find_spec("matplotlib"):
-        picture = io.BytesIO()
-        report.plot().savefig(picture, format="png", dpi=150)
-        encoded = base64.b64encode(picture.getvalue()).decode()
+        image = io.BytesIO()
+        report.plot().savefig(image, format="png", dpi=150)
+        encoded = base64.b64encode(image.getvalue()).decode()
         parts.append(f'<img alt="The range of each tensor" src="data:image/png;base64,{encoded}">')
     if report.tensors:
         parts += ["<h2>Every tensor</h2>", as_html(table(report.tensors))]

@@ -11,7 +11,7 @@ import numpy as np
 from rich.filesize import decimal
 
 from .. import dtypes
-from ..errors import listing, spelled
+from ..errors import listing, option_text
 from ..graph.casts import op_of
 from ..graph.program import Program, Value
 from ..passes.advice import overflow_advice
@@ -83,7 +83,7 @@ class Report(Displayed):
             f"Takes {_by_dtype(self.inputs)}. Returns {_by_dtype(self.outputs)}.",
         ]
         if not self.tensors:
-            mixed = spelled("precision", "mixed")
+            mixed = option_text("precision", "mixed")
             return [f"No bfloat16 was legalized. {mixed} narrows other floats.", *ending]
         return [*self._gains(), *self._risks(), *self._wide_tensors(), *ending]
 
@@ -106,7 +106,7 @@ class Report(Displayed):
         return [*lines, scales + f" Tensors under a fixed power of two: {fixed}." * bool(fixed)]
 
     def _risks(self) -> list[str]:
-        hint = f"Pass {spelled('samples=')} to measure it on real data."
+        hint = f"Pass {option_text('samples=')} to measure it on real data."
         if self.error is not None:
             lines = [f"The error is {self.error:.2g}, measured on the samples."]
         elif self.seeded_error is not None:
@@ -121,7 +121,8 @@ class Report(Displayed):
             )
         if self.narrowable:
             lines.append(
-                f"On these samples {spelled('unproven', 'float16')} would narrow {self.narrowable} "
+                f"On these samples {option_text('unproven', 'float16')} would narrow "
+                f"{self.narrowable} "
                 "more tensors, at the risk of a wrong result on other inputs."
             )
         return lines
@@ -209,9 +210,9 @@ def _first_names(tensors: Sequence[Tensor]) -> str:
     return ", ".join(names) + ", ..." * (len(tensors) > _MOST_NAMES)
 
 
-def _by_dtype(ports: dict[str, str]) -> str:
+def _by_dtype(boundary: dict[str, str]) -> str:
     groups: dict[str, list[str]] = {}
-    for name, dtype in ports.items():
+    for name, dtype in boundary.items():
         groups.setdefault(dtype, []).append(name)
     parts = (f"{listing(names, _MOST_NAMES)} as {dtype}" for dtype, names in groups.items())
     return "; ".join(parts) or "nothing"

@@ -13,10 +13,10 @@ from ..graph.signatures import Trait, ops_with
 OURS = 1  # the node has another role than MODEL, and its op says which
 IN_RANGE = 2  # a take that wraps round only because compiled code cannot raise an error
 KEEPS_NAN = 4  # an op such as relu that was imported, and so means NaN where TVM's gives a number
-_MARKED_ROLES = {Role.MENDED: 8, Role.GUARD: 16}  # any op may have these
+_MARKED_ROLES = {Role.LEGALIZED: 8, Role.GUARD: 16}  # any op may have these
 
 _ROLES = {
-    **dict.fromkeys(["max", "min", *ops_with(Trait.DIVISION)], Role.MENDED),
+    **dict.fromkeys(["max", "min", *ops_with(Trait.DIVISION)], Role.LEGALIZED),
     **dict.fromkeys(["identity", "barrier"], Role.BLOCKER),
     **dict.fromkeys(["multiply", "power"], Role.SCALE),
     "add": Role.ZERO_POINT,

@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterable, Mapping
 
 from ... import dtypes
-from ...errors import Error, listing, spelled
+from ...errors import Error, listing, option_text
 from ...gc_pause import gc_paused
-from ...graph import dims, products
+from ...graph import dims, product_axes
 from ...graph.casts import copied_operand
 from ...graph.program import Node, Value
 from ...graph.signatures import Scaling, Trait
@@ -18,9 +18,9 @@ from ..factors import find_factors
 from . import exponents
 from .decisions import decisions_of
 from .exponents import COMFORT, Operand, is_a_limit, scaling_of
-from .ports import Ports, port_groups
 from .problem import LEAST_EPSILON, WIDE, Held, Mode, Problem, RuntimeScale, Solution, Step
 from .runtime_scales import Relative, RuntimeScales
+from .slots import Slots, slot_groups
 from .verdicts import Verdicts, is_large
 from .windows import ANY, Window
 
@@ -53,8 +53,8 @@ class _Solver:
         self.inputs = set(problem.program.inputs())
         self.under_scales: dict[Value, Held] = {}  # the narrow forms that are proved to fit
 
-        for group in port_groups(problem):
-            self._settle_ports(group)
+        for group in slot_groups(problem):
+            self._settle_slots(group)
         views = [node for node in nodes if node.outputs and node.output in self.roots]
         for node in (node for node in nodes if not (node.outputs and node.output in self.roots)):
             self._take(node)
@@ -68,11 +68,11 @@ class _Solver:
     def _is_stored(self, value: Value) -> bool:
         return value in self.roots or value.constant is not None
 
-    def _settle_ports(self, group: Ports) -> None:
-        fixed = {port: self.problem.fixed[port] for port in group if port in self.problem.fixed}
+    def _settle_slots(self, group: Slots) -> None:
+        fixed = {slot: self.problem.fixed[slot] for slot in group if slot in self.problem.fixed}
         entries = self.problem.program.entries
         is_outer = any(
-            port[0] in entries if isinstance(port, tuple) else port in self.inputs for port in group
+            slot[0] in entries if isinstance(slot, tuple) else slot in self.inputs for slot in group
         )
         is_branch = any(
             isinstance(p, tuple) and not isinstance(p[0], str) and getattr(p[0], "op", "") != "call"
@@ -87,7 +87,7 @@ class _Solver:
             self._require_fit(
                 values,
                 "it is an input or an output",
-                f"{spelled('keep_io', True)} leaves those wide",
+                f"{option_text('keep_io', True)} leaves those wide",
             )
         elif self.is_strict:
             lows = (self.windows[value].low for value in values)
@@ -98,13 +98,13 @@ class _Solver:
             or any(value in self.wide or self.windows[value].nearest(0) for value in values)
         ):
             held = WIDE
-        for port, value in group.items():
-            is_narrow_already = port is value and is_outer and value.dtype == self.target.name
-            own = Held(fixed.get(port, value.dtype)) if port in fixed or is_narrow_already else held
-            (self.held if port is value else self.solution.ports)[port] = own  # type: ignore[index]
+        for slot, value in group.items():
+            is_narrow_already = slot is value and is_outer and value.dtype == self.target.name
+            own = Held(fixed.get(slot, value.dtype)) if slot in fixed or is_narrow_already else held
+            (self.held if slot is value else self.solution.slots)[slot] = own  # type: ignore[index]
             if (
                 own.dtype != self.target.name
-                and port is value
+                and slot is value
                 and is_outer
                 and value not in self.wide
             ):
@@ -173,8 +173,8 @@ class _Solver:
             step = Step({at: Held(value.dtype) for at, value in operands.items()}, WIDE)
             self.held.update((value, Held(value.dtype)) for value in results)
         elif node.kind == "control" or node.regions or node.attrs.get("is_container"):
-            ports = self.solution.ports
-            step = Step({at: ports.get((node, at), WIDE) for at in operands}, WIDE)
+            slots = self.solution.slots
+            step = Step({at: slots.get((node, at), WIDE) for at in operands}, WIDE)
             if node.op == "call":  # an input of an entry may have a dtype of its own
                 callee = self.problem.program.functions[node.attrs["function"]]
                 step = Step({at: self.held[callee.inputs[at]] for at in operands}, WIDE)
@@ -585,7 +585,7 @@ class _Solver:
         return Error(
             f"{names} may be {2.0**size:g} times too large for "
             f"{self.target.name}, and {obstacle}. {remedy or 'Make it smaller in the model'}, and "
-            f"{spelled('precision', 'mixed')} keeps such tensors in float32.",
+            f"{option_text('precision', 'mixed')} keeps such tensors in float32.",
             "precision",
         )
 
@@ -604,7 +604,7 @@ def _intersection(windows: list[Window]) -> Window:
 
 def _are_outer(product: Node, axes: set[int]) -> bool:
     """Whether factors along these axes of a product's weight can be applied to its result."""
-    kept = products.result_axes(product, 1)
+    kept = product_axes.result_axes(product, 1)
     return all(
         axis in kept and product.inputs[1].shape[axis] == product.output.shape[kept[axis]]
         for axis in axes

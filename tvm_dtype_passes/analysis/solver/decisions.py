@@ -25,7 +25,7 @@ def decisions_of(problem: Problem, verdicts: Verdicts, solution: Solution) -> di
         facts = problem.facts.get(node.output) if node.kind == "product" else None
         if facts and facts.weighting and facts.weighting.obstacle and not step.is_narrow:
             obstacles[node.inputs[0]] = facts.weighting.obstacle
-    for (key, at), held in solution.ports.items():
+    for (key, at), held in solution.slots.items():
         if held.dtype == target and not isinstance(key, Node):
             graph = problem.program.functions[key] if isinstance(key, str) else key
             taken[graph.outputs[at]] = held

@@ -96,10 +96,10 @@ class Decision(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """A port is an input of a function, or the `Place` of an output.
+    """A slot is an input of a function, or the `Place` of an output.
 
     kept: the tensors that no op may round, each with the reason.
-    fixed: the ports whose dtype is settled.
+    fixed: the slots whose dtype is settled.
     aliases: pairs of inputs and outputs that must have one dtype.
     stored: the weights whose form is settled.
     """
@@ -119,14 +119,14 @@ class Problem(NamedTuple):
 class Solution:
     """held: each tensor as it is computed or stored. A small constant has no one form.
 
-    ports: how each output of a function or a branch is returned, and each argument passed.
+    slots: how each output of a function or a branch is returned, and each argument passed.
     strained: the tensors whose small elements their scale does not keep.
     exact_products: those that may round no operand.
     """
 
     held: dict[Value, Held] = field(default_factory=dict)
     steps: dict[Node, Step] = field(default_factory=dict)
-    ports: dict[tuple[str | Graph | Node, int], Held] = field(default_factory=dict)
+    slots: dict[tuple[str | Graph | Node, int], Held] = field(default_factory=dict)
     decisions: dict[Value, Decision] = field(default_factory=dict)
     strained: list[Value] = field(default_factory=list)
     exact_products: set[Node] = field(default_factory=set)

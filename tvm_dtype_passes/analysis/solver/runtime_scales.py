@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ... import dtypes
-from ...graph import dims, products
+from ...graph import dims, product_axes
 from ...graph.casts import copied_operand
 from ...graph.program import Node, Value
 from ...graph.signatures import Scaling, Trait
@@ -71,7 +71,7 @@ class RuntimeScales:
         if facts is None or facts.weighting is None or facts.weighting.obstacle:
             return None
         x, weight = product.inputs[:2]
-        kept = products.result_axes(product, 0)
+        kept = product_axes.result_axes(product, 0)
         is_leading = (
             kept == {axis: axis for axis in range(len(kept))} and x.rank == product.output.rank
         )
@@ -84,7 +84,7 @@ class RuntimeScales:
         That is so where nothing fuses the division and the casts to it, as in an ONNX file.
         """
         x, weight = product.inputs[:2]
-        size, depth = dims.size(weight.shape), x.shape[products.inner_axis(product, 0)]
+        size, depth = dims.size(weight.shape), x.shape[product_axes.inner_axis(product, 0)]
         is_shallow = isinstance(depth, int) and depth < _FEW_CHANNELS
         is_alone = product.output not in self.worthwhile or len(self._users[product.output]) > 1
         is_spared = (is_shallow or is_alone) and size <= self._spare

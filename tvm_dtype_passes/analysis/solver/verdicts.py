@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ...errors import Error, listing, spelled
+from ...errors import Error, listing, option_text
 from ...graph import dims
 from ...graph.casts import copied_operand
 from ...graph.program import Node, Value, reachable
@@ -191,10 +191,12 @@ class Verdicts:
         back = [(new, old) for node in joins for new in node.outputs for old in node.inputs]
         scores = reachable((node.inputs[0] for node in nodes if node.has(Trait.SOFTMAX)), back)
         program = self.problem.program
-        ports = (v for graph in program.entry_graphs() for v in (*graph.inputs, *graph.outputs))
+        boundary = (v for graph in program.entry_graphs() for v in (*graph.inputs, *graph.outputs))
         # One rare token may take a residual stream far beyond its samples.
-        ports = (v for v in ports if self.is_strict or not (v.producer and v.producer.op == "add"))
-        unscaled += [*scores, *ports, *(node.output for node in self.fused)]
+        boundary = (
+            v for v in boundary if self.is_strict or not (v.producer and v.producer.op == "add")
+        )
+        unscaled += [*scores, *boundary, *(node.output for node in self.fused)]
         for value in self.windows.keys() & unscaled:
             self.windows[value] = self.windows[value].without_headroom()
 
@@ -217,16 +219,16 @@ class Verdicts:
                     self.wide.pop(copy, None)
                     self.windows.setdefault(copy, self.windows[floats[0]])
             self._require_enough_bits(node)
-            self._make_room_for_an_epsilon(node)
+            self._keep_an_epsilon(node)
         if unknown := [value.name for value in self.wide if value in self.facts]:
             raise Error(
                 f"no scale is known to suit {listing(unknown, most=5)}, since no bound is tight "
-                f"enough and no sample reaches them; pass {spelled('samples=')} that do, or "
-                f"{spelled('input_ranges=')}",
+                f"enough and no sample reaches them; pass {option_text('samples=')} that do, or "
+                f"{option_text('input_ranges=')}",
                 "samples",
             )
 
-    def _make_room_for_an_epsilon(self, node: Node) -> None:
+    def _keep_an_epsilon(self, node: Node) -> None:
         is_floor = node.has(Trait.SUM) or node.op in ("maximum", "clip")
         if is_floor and (window := self.windows.get(node.output)) and self.facts[node.output].need:
             for x in (
@@ -249,7 +251,7 @@ class Verdicts:
         if node.is_foreign and not node.attrs.get("is_onnx"):
             raise Error(f"{node.attrs.get('kernel', node.op)!r} cannot change its dtypes")
         if node.has(Trait.QUANTIZES):
-            mixed = spelled("precision", "mixed")
+            mixed = option_text("precision", "mixed")
             raise Error(f"{node.described} needs float32; {mixed} leaves it that", "precision")
         makes_integers = node.has(Trait.WHOLE) and node.has(Trait.STEP)
         makes_integers |= node.op == "cast" and "int" in node.output.dtype
@@ -259,11 +261,11 @@ class Verdicts:
             # A sample says nothing of how far positions may go.
             peak = (facts.bound if facts.is_synthetic else facts.observed or facts.bound).peak
             if peak > (2**self.target.bits if makes_integers else _LARGEST_ANGLE):
-                otherwise = f"fix its size with {spelled('shapes=')}, or " * facts.is_synthetic
+                otherwise = f"fix its size with {option_text('shapes=')}, or " * facts.is_synthetic
                 raise Error(
                     f"{node.described} needs more bits of {x.name!r} than {self.target.name} has, "
                     f"since that may reach {peak:.3g}; {otherwise}use "
-                    f"{spelled('precision', 'mixed')}",
+                    f"{option_text('precision', 'mixed')}",
                     "precision",
                 )
 

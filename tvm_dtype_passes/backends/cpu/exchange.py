@@ -59,7 +59,7 @@ class Exchange:
     def _array(self, tensor: Any, position: int) -> np.ndarray:
         if not isinstance(tensor, Tensor):  # a field of a Relax shape
             return np.array(tensor)
-        if position not in self._is_shareable:  # to spell a dtype takes a microsecond
+        if position not in self._is_shareable:  # to format a dtype takes a microsecond
             self._is_shareable[position] = str(tensor.dtype) in _NAMES
         if not self._is_shareable[position]:
             return to_numpy(tensor)
@@ -94,8 +94,8 @@ def _address(array: np.ndarray) -> int:
 
 
 def _aligned(like: np.ndarray) -> np.ndarray:
-    room = np.empty(like.nbytes + _ALIGNMENT, "uint8")
-    return np.ndarray(like.shape, like.dtype, room, -_address(room) % _ALIGNMENT)
+    buffer = np.empty(like.nbytes + _ALIGNMENT, "uint8")
+    return np.ndarray(like.shape, like.dtype, buffer, -_address(buffer) % _ALIGNMENT)
 
 
 def _flattened(result: Any) -> list[Any]:

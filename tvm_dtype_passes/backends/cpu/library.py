@@ -56,7 +56,7 @@ class Library:
                 raise Error(f"the model can't run here: {reason}. Export it and run it there")
             self._loaded.append(self._load())
             weakref.finalize(self, _unload, self._loaded).atexit = False
-        self._pooled.make_room(inputs)
+        self._pooled.reserve(inputs)
         return self._exchange.arrays(self._loaded[0](*self._exchange.tensors(inputs)))
 
     def export(self, path: str | os.PathLike[str]) -> None:

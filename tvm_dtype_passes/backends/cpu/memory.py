@@ -27,7 +27,7 @@ class PooledShapes:
     def __init__(self) -> None:
         self._seen: list[list[tuple[int, ...]]] = []
 
-    def make_room(self, inputs: Sequence[Any]) -> None:
+    def reserve(self, inputs: Sequence[Any]) -> None:
         shapes = [x.shape for x in inputs if isinstance(x, np.ndarray)]  # the rest are weights
         if shapes not in self._seen:
             if len(self._seen) == _MOST_SHAPES:

@@ -31,9 +31,9 @@ from .codegen.checks import index_check, range_check, size_check
 from .codegen.code import BFLOAT16_BITS, Routines
 from .fusion.block_scales import mark_narrow_products
 from .fusion.concatenation import with_short_concatenations
-from .fusion.expansion import expand, size_vector
+from .fusion.decomposition import expand, size_vector
 from .fusion.kernel import Launch
-from .fusion.planner import ELEMENT_CHECKS, fuse
+from .fusion.partition import ELEMENT_CHECKS, fuse
 from .fusion.rules import has_rule
 from .fusion.scans import Scan, with_scans
 from .fusion.tiles import Cpu

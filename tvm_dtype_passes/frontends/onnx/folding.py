@@ -13,7 +13,7 @@ import numpy as np
 from ... import dtypes
 from ...graph import dims
 from ...graph.program import Node, Value
-from ...reference import windows
+from ...reference import convolution_kernels
 from ...reference.interpreter import compute
 from ...reference.kernels import KERNELS
 from ...reference.size_arithmetic import follow
@@ -65,7 +65,7 @@ def _settle(value: Value) -> None:
 def _evaluate(node: Node) -> None:
     _elements.update(dict.fromkeys(node.outputs))
     kind = node.kind
-    if kind in ("control", "product") or node.op in windows.KERNELS:
+    if kind in ("control", "product") or node.op in convolution_kernels.KERNELS:
         return
     if not dims.is_static(node.output.shape):
         return

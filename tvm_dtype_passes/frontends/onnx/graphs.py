@@ -17,8 +17,8 @@ _MAP_TYPE = "map_type"
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """Sets the types of maps aside, since onnx-ir has none. `to_proto` puts them back."""
     maps = {}
-    ports = (*proto.graph.input, *proto.graph.output, *proto.graph.value_info)
-    if any(map(_has_a_map, ports)):
+    boundary = (*proto.graph.input, *proto.graph.output, *proto.graph.value_info)
+    if any(map(_has_a_map, boundary)):
         proto = copy.deepcopy(proto)
     for info in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
         if _has_a_map(info):
@@ -36,8 +36,8 @@ def _has_a_map(info: onnx.ValueInfoProto) -> bool:
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto = ir.to_proto(model)
-    ports = (*model.graph.inputs, *model.graph.outputs)
-    for info, value in zip((*proto.graph.input, *proto.graph.output), ports):
+    boundary = (*model.graph.inputs, *model.graph.outputs)
+    for info, value in zip((*proto.graph.input, *proto.graph.output), boundary):
         if _MAP_TYPE in value.meta:
             info.type.ParseFromString(value.meta[_MAP_TYPE])
     return proto

@@ -20,13 +20,13 @@ from ...graph.builder import Builder, coming_from, constant, current
 from ...graph.casts import cast
 from ...graph.indexing import with_simple_sizes
 from ...graph.input_shapes import Shapes
+from ...graph.memory_limit import require_results_fit_memory
 from ...graph.program import OBJECT, Graph, Program, Source, Value, name_values
-from ...graph.room import require_room_for_results
 from ...lowering.empty_tensors import without_empty_ops
 from . import other_domains, schemas
 from .converters import CONVERTERS, context_of
 from .converters.operands import wide
-from .expansion import BUDGET, limited_expansion
+from .expansion_limit import BUDGET, limited_expansion
 from .files import check_dtype, load_tensor
 from .folding import fold
 from .interface import checked_output, model_inputs, unique_names
@@ -194,7 +194,7 @@ class _Scope:
             plain = {name: self._plain(attribute) for name, attribute in given.items()}
             results = other_domains.convert(node, operands, plain)
         results = [with_simple_sizes(x) if isinstance(x, Value) else x for x in results]
-        require_room_for_results(current().nodes[start:])
+        require_results_fit_memory(current().nodes[start:])
         fold(current().nodes[start:])
         if self.trace:
             self.trace.note(node, Imported(operands, current().nodes[start:], results))

@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 
 from ... import dtypes
-from ...errors import Error, spelled
+from ...errors import Error, option_text
 from ...graph import dims
 from ...graph.builder import constant, op
 from ...graph.dims import Dim, Shape
 from ...graph.input_shapes import Shapes, fixed_sizes, wanted_shapes
+from ...graph.memory_limit import require_fits_memory
 from ...graph.program import OBJECT, Value
-from ...graph.room import require_room
 from .files import check_dtype, element_type
 from .mixed_floats import as_declared
 
@@ -35,7 +35,7 @@ def checked_output(info: onnx.ValueInfoProto, output: object, is_lenient: bool) 
     if not isinstance(output, Value):
         raise Error(f"{owner} must be a tensor, not a sequence or an optional")
     check_dtype(output.dtype, owner)
-    require_room(output)
+    require_fits_memory(output)
     code = info.type.tensor_type.elem_type
     declared = element_type(code, owner) if code else output.dtype
     result = as_declared(output, declared)
@@ -63,7 +63,7 @@ def model_inputs(graph: onnx.GraphProto, shapes: Shapes | None, is_lenient: bool
     fixed = fixed_sizes(inputs, wanted, named)
     inputs = [Value(x.dtype, dims.substitute(x.shape, fixed), x.name) for x in inputs]
     for value in inputs:
-        require_room(value)
+        require_fits_memory(value)
     return inputs
 
 
@@ -77,7 +77,7 @@ def declared_value(info: onnx.ValueInfoProto, wanted: Shape | None) -> Value:
         return Value(dtype, tuple(map(_dimension, tensor.shape.dim)), info.name)
     if wanted is None:
         raise Error(
-            f"{owner} has no declared rank; give its shape with {spelled('shapes=')}", "shapes"
+            f"{owner} has no declared rank; give its shape with {option_text('shapes=')}", "shapes"
         )
     return Value(dtype, tuple(dims.fresh() for _ in wanted), info.name)
 

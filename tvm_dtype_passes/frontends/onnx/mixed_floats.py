@@ -1,4 +1,4 @@
-"""Mends what float16 converters leave behind: float32 beside 16-bit floats, in ops that take one.
+"""Fixes what float16 converters leave behind: float32 beside 16-bit floats, in ops that take one.
 
 Such an op computes in float32, so no operand loses a bit.
 """

@@ -8,7 +8,7 @@ import onnx
 from ...errors import Error, listing
 from . import other_domains, schemas
 from .converters import CONVERTERS
-from .expansion import LocalFunctions, call_key, written_nodes
+from .expansion_limit import LocalFunctions, call_key, written_nodes
 
 
 def unsupported_note(names: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """Reads a `torch.export` program into one of ours, by way of PyTorch's ONNX exporter.
 
-Start at `read` below. `corrections.py` and `precision.py` mend what that exporter gets wrong.
+Start at `read` below. `decompositions.py` and `precision.py` fix what that exporter gets wrong.
 """
 
 import contextlib
@@ -27,11 +27,11 @@ from ...graph.input_shapes import Shapes
 from ...graph.program import Program, Role, Value, name_values
 from ..onnx.importer import import_model
 from ..onnx.unsupported import unsupported_note
-from .corrections import OPSET, TRANSLATIONS, UNTRUSTED, decomposed
+from .decompositions import OPSET, TRANSLATIONS, UNTRUSTED, decomposed
 from .dimensions import merge_equal_sizes, name_dimensions, with_derived_sizes
-from .guards import guard_nodes
 from .precision import OUR_CAST, calls, compute_as_pytorch
 from .runtimes import runtimes_of
+from .size_assumptions import guard_nodes
 from .unsupported import unsupported_ops
 
 _UNTRANSLATED = re.compile(r"No ONNX function found for .*?op='(.*?)', overload='(.*?)'")

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
-from ...graph import dims, needs
+from ...graph import dims, shape_constraints
 from ...graph.input_shapes import Shapes
 from ...graph.program import Program
 
@@ -40,7 +40,11 @@ def merge_equal_sizes(graph: onnx.GraphProto, program: Program) -> bool:
     merged: dict[str, str] = {}
     for excess in (node.attrs["excess"] for node in program.main.nodes if node.op == "require"):
         pair = dims.symbols_in(excess)
-        if len(pair) == 2 and all(map(dims.is_named, pair)) and needs.is_equality(excess, *pair):
+        if (
+            len(pair) == 2
+            and all(map(dims.is_named, pair))
+            and shape_constraints.is_equality(excess, *pair)
+        ):
             kept, dropped = sorted((merged.get(x.name, x.name) for x in pair), key=_users_first)
             merged = {old: kept if new == dropped else new for old, new in merged.items()}
             merged[dropped] = kept
@@ -54,7 +58,7 @@ def _users_first(name: str) -> tuple[bool, str]:
 
 
 def _named_sizes(exported: ExportedProgram) -> dict[str, Any]:
-    """Each symbolic size of an input in the user's names, by PyTorch's spelling of it."""
+    """Each symbolic size of an input in the user's names, by PyTorch's name for it."""
     examples = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
     sizes = (size for example in examples for size in getattr(example, "shape", ()))
     nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]

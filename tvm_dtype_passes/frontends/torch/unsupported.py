@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.export import ExportedProgram
 
-from .corrections import TRANSLATIONS, UNTRUSTED
+from .decompositions import TRANSLATIONS, UNTRUSTED
 from .precision import calls
 
 

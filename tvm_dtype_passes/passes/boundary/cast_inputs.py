@@ -11,7 +11,7 @@ from ... import dtypes
 from ...graph.builder import constant
 from ...graph.plan import Plan
 from ...graph.program import OBJECT, Program, Value
-from ...lowering.conversions import convert, quantize
+from ...lowering.saturating_casts import convert, quantize
 from ..tvm_pass import Pass, tvm_pass
 from ..weights import attach_values
 from .input_scales import input_scale

@@ -11,7 +11,7 @@ from ... import dtypes
 from ...graph.casts import before_our_casts
 from ...graph.plan import Place, Plan
 from ...graph.program import OBJECT, Program, Value
-from ...lowering.conversions import convert, dequantize
+from ...lowering.saturating_casts import convert, dequantize
 from ..tvm_pass import Pass, tvm_pass
 from .output_scales import Get, output_scale
 from .specs import Entry, Quantized, Spec, SpecLike, convert_quantized, dtype_of, require_boundary

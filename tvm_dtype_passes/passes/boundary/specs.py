@@ -14,7 +14,7 @@ from ...graph.builder import constant
 from ...graph.indexing import along
 from ...graph.plan import Place
 from ...graph.program import Program, Value
-from ...lowering.conversions import dequantize, quantize
+from ...lowering.saturating_casts import dequantize, quantize
 
 
 @dataclass(frozen=True)

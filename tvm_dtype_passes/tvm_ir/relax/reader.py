@@ -7,7 +7,7 @@ import tvm
 from tvm import relax, tirx
 
 from ...errors import Error
-from ...graph import dims, needs
+from ...graph import dims, shape_constraints
 from ...graph.builder import Builder, append, coming_from, op, stating_needs
 from ...graph.program import (
     OBJECT,
@@ -36,7 +36,7 @@ from ..reading import (
 )
 from ..spans import name_in
 from ..writing import read_attributes
-from .caches import name_cache_ops
+from .kv_cache import name_cache_ops
 from .local_functions import LocalFunctions
 from .op_readers import PINNED, READERS
 from .sizes import Sizes
@@ -134,7 +134,9 @@ class _Reader:
         if isinstance(binding, relax.MatchCast) and _is_requirement(self.bound.get(expr), ty):
             with coming_from(Source("match_cast", name)), stating_needs():
                 (excess,) = self._atom(expr).meaning
-                needs.at_most(0 if excess is None else excess, 0, "its sizes are off by {}", excess)
+                shape_constraints.at_most(
+                    0 if excess is None else excess, 0, "its sizes are off by {}", excess
+                )
             return self._atom(expr)
         if isinstance(binding, relax.MatchCast):
             return self._match(self._tensors(self._expr(expr, expr.ty, name)), ty, name)

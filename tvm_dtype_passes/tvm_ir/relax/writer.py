@@ -42,11 +42,15 @@ def write(program: Program) -> tvm.IRModule:
 
 def write_with_sizes(program: Program, sizes: Mapping[dims.Symbol, dims.Dim]) -> tvm.IRModule:
     """With `sizes` in the place of the symbols of its inputs."""
-    module, spell = program.origin.module.clone(), program.origin.sizes.write
+    module, write_size = program.origin.module.clone(), program.origin.sizes.write
     for name in program.entries:
         own = dims.symbols_in([value.shape for value in program.functions[name].inputs])
         module[name] = module[name].bind_symbolic_vars(
-            {spell(symbol): spell(size) for symbol, size in sizes.items() if symbol in own}
+            {
+                write_size(symbol): write_size(size)
+                for symbol, size in sizes.items()
+                if symbol in own
+            }
         )
     return module
 

@@ -19,7 +19,7 @@ from ...graph.program import (
     nest,
     output_names,
 )
-from ...lowering.following import leading_operands
+from ...lowering.dtype_following import leading_operands
 from ..reading import Attrs, Call, Tensors, is_ordinary, layout_of, plain, read_call
 from ..spans import name_in
 from ..writing import read_attributes
@@ -186,7 +186,7 @@ class _FunctionReader:
             name = "call_extern"
         else:
             raise Error(f"a call of a Relay {type(expr.op).__name__} is not supported")
-        ty = expr.checked_type if self.reader.typed else self._mended_type(expr, name, arguments)
+        ty = expr.checked_type if self.reader.typed else self._inferred_type(expr, name, arguments)
         results = _values(ty, name_in(expr))
         if self.reader.fixed.issuperset(flatten(arguments)):
             self.reader.fixed.update(flatten(results))
@@ -210,7 +210,7 @@ class _FunctionReader:
         append(Node("call", inputs, flatten(results), {"function": name}))
         return results
 
-    def _mended_type(self, expr: Any, name: str, arguments: Tree) -> Any:
+    def _inferred_type(self, expr: Any, name: str, arguments: Tree) -> Any:
         """The type of a call in an ill-typed module, if its constants followed its data."""
         operands = flatten(arguments)
 

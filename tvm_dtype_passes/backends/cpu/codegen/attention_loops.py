@@ -36,14 +36,14 @@ class AttentionLoops(ProductLoops):
         """A task is a block."""
         code, blocks = self.code, ceil_divide(self.tile_count, self.tallest)
         with self._shared(blocks) as runs:
-            room = self._room()
+            workspace = self._workspace()
             for start, stop in runs:
                 with code.loop(start, stop) as task:
                     item = code.let(tir.truncdiv(task, blocks))
                     first = code.let((task - item * blocks) * self.queries)
-                    block = self._block(room.array, item, first, first + self.queries)
+                    block = self._block(workspace.array, item, first, first + self.queries)
                     self._widen(block)
-                    self._tasks(block, integer(0), block.tiles * self.panel_count, room)
+                    self._tasks(block, integer(0), block.tiles * self.panel_count, workspace)
 
     def _widen(self, block: Block) -> None:
         emitter, code, (*queries, (key, _)) = self.emitter, self.code, self.weights.axes
@@ -94,9 +94,7 @@ class _ScoreLoops(ProductLoops):
 
     def fill(self, target: Block, most: int) -> None:
         code, self.target = self.code, target
-        block = self._block(
-            self._room_for_rows(most), target.item, target.first, target.first + most
-        )
+        block = self._block(self._row_buffer(most), target.item, target.first, target.first + most)
         self._widen(block)
         sums = code.allocate("float32", self.height * self.width, "sums")
         with code.loop(0, self.panel_count) as panel, code.loop(0, block.tiles) as number:

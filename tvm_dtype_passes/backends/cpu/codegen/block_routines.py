@@ -63,7 +63,7 @@ def quantize_rows(code: Code, sizes: tuple[int, int], *given: Any) -> None:
             square = across_lanes(code, "add", _sum([x * x for x in vectors]))
             square = code.let(square + literal(_LEAST_SQUARE, "float32"))
             code.store(total, 0, load(total, 0) + square)
-            # With room for the roundings, the scaled length lies from 2**14 to 2**15.
+            # Allowing for the roundings, the scaled length lies from 2**14 to 2**15.
             length = reinterpret(tir.sqrt(square * literal(1.001, "float32")), "int32")
             power = reinterpret(length & _EXPONENT, "float32")
             code.store(scales, place, power * literal(2**-14, "float32"))

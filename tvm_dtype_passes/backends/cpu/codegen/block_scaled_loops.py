@@ -12,7 +12,7 @@ from ..fusion.terms import Load, Piece, Product, volume
 from . import block_routines as routines
 from .code import Expr, ceil_divide, integer, literal, load
 from .points import Emitter
-from .product_loops import Block, ProductLoops, Room, Tile
+from .product_loops import Block, ProductLoops, Tile, Workspace
 
 _SHARING_ROWS = 48  # threads do not divide fewer rows of a panel, since each would convert it
 
@@ -28,7 +28,7 @@ class BlockScaledLoops(ProductLoops):
         share = -(-self.width // self.fetchers)
         self.shape = routines.Shape(self.height, self.width, emitter.cpu.lanes, share)
 
-    def _room(self) -> Room:
+    def _workspace(self) -> Workspace:
         code, tiles = self.code, tir.min(self.tile_count, self.tallest)
         rows = tiles * self.height
         self.codes = code.allocate("int16", rows * self.blocks * BLOCK, "codes")
@@ -38,7 +38,7 @@ class BlockScaledLoops(ProductLoops):
         self.converted = code.allocate("int32", BLOCK // 2 * self.width, "converted")
         slots = tiles if self.blocks > 1 else integer(1)
         sums = code.allocate("float32", slots * (self.height * self.width), "sums")
-        return Room(self._room_for_rows(rows), integer(1), sums, slots)
+        return Workspace(self._row_buffer(rows), integer(1), sums, slots)
 
     def _widen(self, block: Block) -> None:
         """A tile's floats are kept only if a panel needs them, which spares the cache."""
@@ -70,7 +70,7 @@ class BlockScaledLoops(ProductLoops):
     def _corner(self, tile: Tile) -> Expr:
         return load(self.corners, tile.number)
 
-    def _tasks(self, block: Block, begin: Expr, end: Expr, room: Room) -> None:
+    def _tasks(self, block: Block, begin: Expr, end: Expr, workspace: Workspace) -> None:
         code, height, tiles = self.code, self.height, block.tiles
         together = code.let(ceil_divide(tiles, tir.max(tir.truncdiv(block.rows, _SHARING_ROWS), 1)))
         length = code.let(tir.Select(self.is_tall, integer(BLOCK), self.depth))
@@ -84,7 +84,7 @@ class BlockScaledLoops(ProductLoops):
                 code.store(self.is_converted, 0, integer(0))
                 with code.loop(top, bottom) as number:
                     slot = number if self.blocks > 1 else integer(0)
-                    tile = Tile(block, panel, number, room.sums, slot * (height * self.width))
+                    tile = Tile(block, panel, number, workspace.sums, slot * (height * self.width))
                     rows = code.let(tir.min(block.rows - number * height, height))
                     with code.when(self.is_tall):
                         self._multiply_block(tile, rows, part)

@@ -53,7 +53,7 @@ def _rows_in_memory(product: Product, rows: Axes) -> tuple[Load, Dim] | None:
     return None
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     """A thread's own memory."""
 
     array: Any  # for a block
@@ -114,8 +114,10 @@ class ProductLoops:
         """A task is a tile. Those of a block are numbered by panel, and then by row."""
         code, panels = self.code, self.panel_count
         with self._shared(self.tile_count * panels) as runs:
-            room = self._room()
-            widened = code.allocate("int64", 1, "widened")  # the first task of the block in `room`
+            workspace = self._workspace()
+            widened = code.allocate(
+                "int64", 1, "widened"
+            )  # the first task of the block in `workspace`
             code.store(widened, 0, integer(-1))
             for start, stop in runs:
                 for item, top, bottom, before in self._blocks_between(start, stop):
@@ -123,11 +125,11 @@ class ProductLoops:
                     end = code.let(tir.min(stop - before, (bottom - top) * panels))
                     with code.when(begin < end):
                         rows = top * self.height, bottom * self.height
-                        block = self._block(room.array, item, *rows)
+                        block = self._block(workspace.array, item, *rows)
                         with code.when(tir.NE(load(widened, 0), before)):
                             code.store(widened, 0, before)
                             self._widen(block)
-                        self._tasks(block, begin, end, room)
+                        self._tasks(block, begin, end, workspace)
 
     def _blocks_between(self, start: Expr, stop: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
         """For those that may have these tasks: the item, the range of tiles, and the first task."""
@@ -151,19 +153,21 @@ class ProductLoops:
         tasks = code.size(volume(self.batch)) * tasks_of_an_item
         return balanced(code, self.emitter.cpu, tasks, code.size(work) > _WORTH_THREADS)
 
-    def _room(self) -> Room:
+    def _workspace(self) -> Workspace:
         code, size = self.code, self.height * self.width
         most = tir.min(self.tile_count, self.tallest) * self.height
-        array = self._room_for_rows(most)
+        array = self._row_buffer(most)
         slabs = self._slab_count(most)
         group = _GROUP_ELEMENTS // size
         slots = tir.min((slabs - 1) * group + 1, group)  # a single slab leaves no sums waiting
-        return Room(array, slabs, code.allocate(self.product.dtype, slots * size, "sums"), slots)
+        return Workspace(
+            array, slabs, code.allocate(self.product.dtype, slots * size, "sums"), slots
+        )
 
     def _slab_count(self, rows: Expr) -> Expr:
         return tir.max(ceil_divide(rows * self.depth, _SLAB_ELEMENTS), 1)
 
-    def _room_for_rows(self, count: Expr) -> Any:
+    def _row_buffer(self, count: Expr) -> Any:
         if self.in_place:
             return self.emitter.arrays[self.in_place.source]
         return self.code.allocate(self.product.operands[0].dtype, self.pitch * count, "block")
@@ -190,8 +194,8 @@ class ProductLoops:
             position = start + emitter.position(within, point)
             self.code.store(block.array, position, emitter.evaluate(operand, point, {}))
 
-    def _tasks(self, block: Block, begin: Expr, end: Expr, room: Room) -> None:
-        code, height, (_, slabs, sums, slots) = self.code, self.height, room
+    def _tasks(self, block: Block, begin: Expr, end: Expr, workspace: Workspace) -> None:
+        code, height, (_, slabs, sums, slots) = self.code, self.height, workspace
         with (
             code.loop(0, ceil_divide(end - begin, slots)) as group,
             code.loop(0, slabs) as slab,

@@ -9,7 +9,7 @@ from ..fusion.tiles import FEW_ROWS
 from . import dots
 from .code import Expr, convert, integer, literal, load, reinterpret, splat
 from .points import Emitter
-from .product_loops import ProductLoops, Room, Tile
+from .product_loops import ProductLoops, Tile, Workspace
 
 _CHAINS = 4  # sums that do not wait for each other
 _AHEAD = 512  # words
@@ -53,12 +53,12 @@ class CodedLoops(ProductLoops):
         self.words, self.lanes = self.array, emitter.cpu.lanes
         self.vectors = range(0, self.width, self.lanes)
 
-    def _room(self) -> Room:
+    def _workspace(self) -> Workspace:
         if self.height > FEW_ROWS:
             self.array = self.code.allocate("float32", self.depth * self.width, "panel")
             self.decoded = self.code.allocate("int64", 1, "decoded")  # which slab of which panel
             self.code.store(self.decoded, 0, integer(-1))
-        return super()._room()
+        return super()._workspace()
 
     def _multiply(self, tile: Tile, rows: list[Expr], first: Expr, last: Expr) -> None:
         code, size = self.code, self.coding.block

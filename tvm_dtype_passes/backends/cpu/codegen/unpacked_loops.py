@@ -14,7 +14,7 @@ from ..fusion.tiles import FEW_ROWS
 from .code import LINE, Expr, ceil_divide, convert, integer, literal, load, splat, transposed
 from .elementwise_loops import across_lanes
 from .points import Emitter
-from .product_loops import ProductLoops, Room, Tile
+from .product_loops import ProductLoops, Tile, Workspace
 
 # Where the weights' rows are dense, a slab has so many, of which all the panels are read in turn.
 _SLAB, _SLAB_OF_FEW = 64, 16
@@ -29,11 +29,11 @@ class UnpackedLoops(ProductLoops):
         self.stride, self.is_few = integer(self.width), self.row_count <= FEW_ROWS
         self.in_a_line = LINE // np.dtype(self.panels.dtype).itemsize
 
-    def _room(self) -> Room:
+    def _workspace(self) -> Workspace:
         self.array = self.code.allocate("float32", self.depth * self.width, "panel")
         self.packed = self.code.allocate("int64", 1, "packed")  # which slab of which panel
         self.code.store(self.packed, 0, integer(-1))
-        return super()._room()
+        return super()._workspace()
 
     def _slab_count(self, rows: Expr) -> Expr:
         if self.down == 1:

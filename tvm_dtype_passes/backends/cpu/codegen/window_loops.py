@@ -34,7 +34,7 @@ class WindowLoops(ProductLoops):
     def _slab_count(self, rows: Expr) -> Expr:
         return integer(1)
 
-    def _room_for_rows(self, count: Expr) -> Any:
+    def _row_buffer(self, count: Expr) -> Any:
         self.corners = self.code.allocate("int64", count, "corners")  # of the rows' windows
         return self.emitter.arrays[self.image.source]
 

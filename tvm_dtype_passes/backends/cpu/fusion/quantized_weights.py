@@ -23,7 +23,7 @@ from .rules import has_rule
 from .terms import Coding
 
 _LONGEST_BLOCK = 128  # a depth is padded to whole blocks, and shared out in them
-_SHORTEST_BLOCK = 8  # with fewer, the scales would take as much room as float16 weights
+_SHORTEST_BLOCK = 8  # with fewer, the scales would take as much memory as float16 weights
 
 
 class _Quantized(NamedTuple):

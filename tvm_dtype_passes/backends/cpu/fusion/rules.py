@@ -8,7 +8,7 @@ from ....graph.builder import constant
 from ....graph.dims import Shape
 from ....graph.program import Node, Value
 from ....graph.signatures import Trait, ops_with
-from . import lazy, products, terms
+from . import lazy, product_terms, terms
 from .lazy import Lazy, Lookup, MustStore
 from .terms import Apply, Gather, Index, Load, Reduce, Scalar, Term, cast, coordinate
 from .tiles import Cpu
@@ -59,7 +59,7 @@ def has_rule(node: Node) -> bool:
             is_known = node.op == "matmul" or dims.is_static(node.inputs[1].shape)
             return (floats or integers) and is_known
         case "max_pool" | "avg_pool":
-            varies = node.op == "avg_pool" and products.counts_vary(node)
+            varies = node.op == "avg_pool" and product_terms.counts_vary(node)
             spatial = (attrs["layout"] or range(data.rank))[2:]
             static = dims.is_static(data.shape[axis] for axis in spatial)
             return data.dtype in FLOATS and (static or not varies)
@@ -246,9 +246,9 @@ RULES: dict[str, Callable[[Node, Lookup, Cpu], Lazy]] = {
     "broadcast_to": _broadcast_to,
     "concat": _concat,
     "pad": _pad,
-    "matmul": products.matmul,
-    "coded_matmul": products.coded_matmul,
-    "conv": products.conv,
-    "max_pool": products.pool,
-    "avg_pool": products.pool,
+    "matmul": product_terms.matmul,
+    "coded_matmul": product_terms.coded_matmul,
+    "conv": product_terms.conv,
+    "max_pool": product_terms.pool,
+    "avg_pool": product_terms.pool,
 }

@@ -15,7 +15,7 @@ from ....graph.indexing import reshape, slice_axis
 from ....graph.plan import Plan
 from ....graph.program import Graph, Node, Program, Value
 from ....reference.constants import Constants
-from .expansion import size_vector
+from .decomposition import size_vector
 from .kernel import Launch
 
 

@@ -8,8 +8,8 @@ from ....graph.builder import emit
 from ....graph.plan import Plan
 from ....graph.program import Node, Program, Role, Value, defined_symbols
 from ....lowering.corrections import is_unbounded_cast
-from ....lowering.mending import mend
-from .expansion import is_expanded
+from ....lowering.legalize import legalize
+from .decomposition import is_expanded
 from .rules import FLOATS, has_rule
 
 
@@ -19,7 +19,9 @@ def without_guards(program: Program) -> Program:
         source = node.inputs[-1].producer if node.inputs else None
         if source is None:
             continue
-        is_guard = node.role is Role.GUARD and source.role is Role.MENDED and not source.drops_nan
+        is_guard = (
+            node.role is Role.GUARD and source.role is Role.LEGALIZED and not source.drops_nan
+        )
         if is_guard and _is_ours(source):
             plan.replaced[node] = lambda node, is_wrong, right, found: found
         elif node.is_our_cast and node.output.dtype == "float32" and _is_widened_sum(source):
@@ -35,7 +37,7 @@ def with_needed_guards(program: Program) -> Program:
         is_wide = all(value.dtype in ("float32", "float64") for value in node.data)
         return is_unbounded_cast(node) or (is_left and is_wide and bool(node.data))
 
-    return mend(program, only=is_at_risk)
+    return legalize(program, only=is_at_risk)
 
 
 def _is_ours(node: Node) -> bool:

@@ -9,12 +9,13 @@ tuple of them. An op without a converter is inlined from ONNX's definition of it
 from . import (  # noqa: F401 (each registers its ops)
     arithmetic,
     control,
+    convolutions,
     creation,
     gathering,
     layout,
+    matmul,
     microsoft,
     norms,
-    products,
     quantization,
     recurrent,
     reductions,
@@ -23,7 +24,6 @@ from . import (  # noqa: F401 (each registers its ops)
     selection,
     sequences,
     signals,
-    windows,
 )
 from .table import CONVERTERS, context_of
 

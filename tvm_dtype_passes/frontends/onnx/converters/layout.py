@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....errors import require
-from ....graph import dims, needs, shapes
+from ....graph import dims, shape_constraints, shapes
 from ....graph.builder import constant, op, stating_needs
 from ....graph.dims import Dim
 from ....graph.indexing import (
@@ -67,7 +67,7 @@ def _squeeze(x: Value, axes: Ints | None = None) -> Value:
         problem = "Squeeze has no axes, and was imported for symbolic sizes other than 1, not {}"
         with stating_needs():
             for size in (size for size in x.shape if not isinstance(size, int)):
-                needs.at_most(dims.minimum(size, 2 - size), 0, problem, x.shape)
+                shape_constraints.at_most(dims.minimum(size, 2 - size), 0, problem, x.shape)
         return reshape(x, [dim for dim in x.shape if dim != 1])
     dropped = axes_of(axes, x.rank)
     x = with_shape(x, [1 if axis in dropped else dim for axis, dim in enumerate(x.shape)])
@@ -107,7 +107,7 @@ def split_up(
         ends = list(itertools.accumulate(sizes(split)))
     require(len(ends) == outputs, f"{len(ends)} sizes do not make {outputs} parts")
     with stating_needs():
-        needs.equal(
+        shape_constraints.equal(
             ends[-1], length, "parts that end at {} do not make the shape {}", tuple(ends), x.shape
         )
     x = reshape(x, (*x.shape[:axis], ends[-1], *x.shape[axis + 1 :]))  # so that a module has it too
@@ -142,7 +142,9 @@ def _open_ended(bound: Dim, length: Dim) -> Dim:
     if not isinstance(bound, int) or isinstance(length, int) or not 1e9 <= abs(bound) < 2**48:
         return bound
     with stating_needs():
-        needs.at_most(length, abs(bound) - 1, "a slice to {} would cut a size of {}", bound, length)
+        shape_constraints.at_most(
+            length, abs(bound) - 1, "a slice to {} would cut a size of {}", bound, length
+        )
     return 2**62 if bound > 0 else -(2**62)
 
 
@@ -206,7 +208,7 @@ def _pad(
         with stating_needs():
             for size, own, pair in zip(y.shape, x.shape, widths) if mode == "reflect" else ():
                 if pair != (0, 0) and not isinstance(own, int):
-                    needs.at_most(
+                    shape_constraints.at_most(
                         dims.maximum(*pair),
                         dims.maximum(size - 1, 0),
                         "cannot reflect {} by {}",

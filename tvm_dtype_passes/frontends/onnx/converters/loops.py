@@ -17,7 +17,7 @@ from ....graph.builder import Builder, append, branch, call, constant, current, 
 from ....graph.dims import Dim
 from ....graph.indexing import reshape, scalar
 from ....graph.program import Graph, Node, Value, defined_symbols, flatten, nest
-from ..expansion import BUDGET
+from ..expansion_limit import BUDGET
 from ..folding import known
 from .operands import concat, entries, stack, unsqueeze, vector
 

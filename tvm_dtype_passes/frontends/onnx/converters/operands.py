@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .... import dtypes
-from ....errors import Error, require, spelled
-from ....graph import dims, needs
+from ....errors import Error, option_text, require
+from ....graph import dims, shape_constraints
 from ....graph.builder import constant, op, stating_needs
 from ....graph.casts import cast
 from ....graph.dims import Dim
@@ -63,7 +63,7 @@ def number(x: Any, what: str) -> Any:
 def static(dim: Dim, what: str) -> int:
     require(
         isinstance(dim, int),
-        f"{what} must be static, not {dim}; fix it with {spelled('shapes=')}",
+        f"{what} must be static, not {dim}; fix it with {option_text('shapes=')}",
         "shapes",
     )
     return dim
@@ -94,7 +94,7 @@ def sizes(x: Ints) -> list[Dim]:
     found = entries(x)
     with stating_needs():
         for size in (size for size in found if size is not None):
-            needs.at_most(0, size, "{} are no sizes", tuple(found))
+            shape_constraints.at_most(0, size, "{} are no sizes", tuple(found))
     measured = measure(flat(tensor(x))) if None in found else found
     return [
         other if size is None else size if is_nonnegative(size) else dims.maximum(size, 0)

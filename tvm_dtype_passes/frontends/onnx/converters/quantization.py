@@ -9,14 +9,14 @@ from ....graph.builder import constant, op
 from ....graph.casts import cast
 from ....graph.indexing import along, positions
 from ....graph.program import Value
-from ....lowering.conversions import quantize
+from ....lowering.saturating_casts import quantize
 from ..files import element_type
 from ..folding import known
 from .arithmetic import convert
+from .convolutions import convolve
 from .operands import axis_of, single, unsqueeze, wide
 from .reductions import reduce
 from .table import converts
-from .windows import convolve
 
 
 def _broadcastable(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:

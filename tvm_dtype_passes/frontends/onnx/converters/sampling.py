@@ -11,11 +11,11 @@ from ....graph.casts import cast, in_float32
 from ....graph.dims import Dim
 from ....graph.indexing import along, broadcast, coordinates, permute, positions, reshape, scalar
 from ....graph.program import Value
+from .convolutions import kernel_window
 from .interpolation import Taps, cubic, is_inside, linear, neighbours, real, weighted_terms
 from .operands import option, pick, sizes, unsqueeze, wide
 from .reductions import reduce
 from .table import converts
-from .windows import kernel_window
 
 
 def _linear_taps(points: Value) -> Taps:

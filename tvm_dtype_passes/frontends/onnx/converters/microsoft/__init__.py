@@ -4,4 +4,4 @@ A converter's parameters are all that it implements, so any other input or attri
 It returns None for a result that it does not implement.
 """
 
-from . import attention, grouped_attention, layers, products  # noqa: F401 (each registers its ops)
+from . import attention, fused_products, grouped_attention, layers  # noqa: F401 (each registers its ops)

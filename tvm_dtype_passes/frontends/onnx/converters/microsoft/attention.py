@@ -6,7 +6,7 @@ from typing import Any
 
 from ..... import dtypes
 from .....errors import require
-from .....graph import dims, needs
+from .....graph import dims, shape_constraints
 from .....graph.builder import constant, op, stating_needs
 from .....graph.casts import cast
 from .....graph.dims import Dim
@@ -15,7 +15,7 @@ from .....graph.program import Value
 from .....graph.shapes import SHAPES
 from ..operands import accumulator, concat, pick, stack, static, unsqueeze, wide
 from ..table import in_microsoft
-from .products import biased, integer_product
+from .fused_products import biased, integer_product
 
 _MASKED = -10000.0
 
@@ -157,7 +157,9 @@ def _attend(
         scores = scores + op.where(_is_seen(mask, batch, length, total), 0, penalty)
     if is_causal and length != 1:
         with stating_needs():
-            needs.equal(new, length, "unidirectional needs as many keys as its {} queries", length)
+            shape_constraints.equal(
+                new, length, "unidirectional needs as many keys as its {} queries", length
+            )
         is_ahead = positions(total) > unsqueeze(positions(length) + scalar(total - new), 1)
         scores = op.where(is_ahead, dtypes.limits("float32")[0], scores)
     y = permute(op.softmax(scores, axis=3) @ v, (0, 2, 1, 3))

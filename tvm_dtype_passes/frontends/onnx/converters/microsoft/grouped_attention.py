@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..... import dtypes
 from .....errors import Error, require
-from .....graph import dims, needs
+from .....graph import dims, shape_constraints
 from .....graph.builder import constant, op, stating_needs
 from .....graph.casts import cast
 from .....graph.dims import Dim
@@ -157,8 +157,10 @@ def _cache_of(past: Value | None, last: Value, length: Dim, total: Dim, window: 
     """A prompt that is padded on the right has fewer tokens than its length."""
     rows = 0 if past is None else past.shape[2]
     with stating_needs():
-        needs.at_most(length, total, "{} new tokens are more than the total of {}", length, total)
-        needs.at_most(window, rows, "a cache of {} rows cannot hold its window", rows)
+        shape_constraints.at_most(
+            length, total, "{} new tokens are more than the total of {}", length, total
+        )
+        shape_constraints.at_most(window, rows, "a cache of {} rows cannot hold its window", rows)
     present_rows = rows if window else dims.maximum(total, rows)
     # `from_start` refuses a count of tokens that the cache has no rows for.
     after = from_start(cast(unsqueeze(last, 1), "int64"), total) + 1
@@ -178,8 +180,8 @@ def _given_positions(given: Value, places: Value, total: Dim) -> Value:
 
 
 def _rotated(x: Value, at: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
-    turned = {"rotary_embedding_dim": 2 * cosines.shape[1], "num_heads": x.shape[1]}
-    return rotary_embedding(x, at, cosines, sines, interleaved=interleaved, **turned)
+    rotated = {"rotary_embedding_dim": 2 * cosines.shape[1], "num_heads": x.shape[1]}
+    return rotary_embedding(x, at, cosines, sines, interleaved=interleaved, **rotated)
 
 
 def _joined(past: Value | None, new: Value) -> Value:

@@ -9,7 +9,7 @@ from .....graph.indexing import broadcast, positions, reshape, slice_axis, with_
 from .....graph.program import Value
 from ..operands import concat, single, stack, static, unsqueeze, wide
 from ..table import in_microsoft
-from .products import biased
+from .fused_products import biased
 
 _EPSILON = 1e-12
 
@@ -164,8 +164,8 @@ def rotary_embedding(
         width = static(x.shape[2], "the hidden size")
         size = width // num_heads if rotary_embedding_dim else 2 * half
         heads = reshape(heads, (*x.shape[:2], width // size, size))
-    turned = rotary_embedding_dim or heads.shape[3]
-    require(turned == 2 * half, f"{cosines} does not turn {turned} elements of a head")
+    rotated = rotary_embedding_dim or heads.shape[3]
+    require(rotated == 2 * half, f"{cosines} does not rotate {rotated} elements of a head")
     if position_ids.rank < 2:  # the position of the first token
         at = unsqueeze(positions(length) + cast(single(position_ids), "int64"), 0)
     else:
@@ -177,6 +177,6 @@ def rotary_embedding(
     second, step = (1, 2) if interleaved else (half, 1)
     real, imaginary = (slice_axis(heads, 3, start, half, step) for start in (0, second))
     parts = [real * cos - imaginary * sin, imaginary * cos + real * sin]
-    parts = [reshape(stack(parts, 4), (*heads.shape[:3], turned))] if interleaved else parts
-    rest = slice_axis(heads, 3, turned, heads.shape[3] - turned)
+    parts = [reshape(stack(parts, 4), (*heads.shape[:3], rotated))] if interleaved else parts
+    rest = slice_axis(heads, 3, rotated, heads.shape[3] - rotated)
     return cast(reshape(concat([*parts, rest], 3), x.shape), x.dtype)

@@ -12,7 +12,7 @@ from ....graph.program import Node, Program, Role, Value
 from ....graph.signatures import Trait, ops_with
 from ....lowering.definitions import DEFINITIONS, Definition
 from ....reference.constants import Constants
-from . import pictures, qnn_products, shared_heads
+from . import channels_last, qnn_products, shared_heads
 from .concatenation import joined
 from .quantized_weights import quantized_products
 from .rules import FLOATS, widens_a_constant
@@ -24,7 +24,7 @@ def expand(program: Program) -> Program:
     first: dict[Node, Definition] = {}
     for node in program.walk():
         if node.op == "conv_transpose" and is_expanded(node):
-            first[node] = pictures.conv_transpose
+            first[node] = channels_last.conv_transpose
         elif qnn_products.suits(node):
             first[node] = qnn_products.in_int16
     constants = Constants(program := Plan(replaced=first, keep_storage=True).apply(program))
@@ -36,7 +36,7 @@ def expand(program: Program) -> Program:
         elif node.role is Role.BLOCKER:  # writing puts back those that are still needed
             replaced[node] = lambda node, x: x
         elif node.op == "reshape":
-            replaced.setdefault(node, pictures.undone_reshape)
+            replaced.setdefault(node, channels_last.undone_reshape)
         elif shared_heads.repeats_heads(node):
             replaced.setdefault(node, shared_heads.by_groups)
         elif _ends_a_round_trip(node):
@@ -153,9 +153,9 @@ def _split(node: Node, x: Value) -> list[Value]:
 _EXPANSIONS: dict[str, Definition] = {
     **{name: DEFINITIONS[name] for name in (*ops_with(Trait.NORM | Trait.SOFTMAX), "batch_norm")},
     **{name: DEFINITIONS[name] for name in ("gelu", "gelu_tanh", "silu", "square")},
-    **dict.fromkeys(["instance_norm", "group_norm"], pictures.channel_norm),
+    **dict.fromkeys(["instance_norm", "group_norm"], channels_last.channel_norm),
     "softmax": in_float32(_softmax),
-    "conv_transpose": pictures.conv_transpose,
+    "conv_transpose": channels_last.conv_transpose,
     "bias_add": _along_axis,
     "prelu": _along_axis,
     "power": in_float32(_power),

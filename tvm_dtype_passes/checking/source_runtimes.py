@@ -15,15 +15,15 @@ from ..passes.pipeline import Outcome, prepare
 from ..reference.interpreter import Interpreter
 
 
-class Opinion(NamedTuple):
+class RuntimeResult(NamedTuple):
     runtime: str
     outputs: list[np.ndarray]  # empty if it could not run the model
     failure: str = ""
 
 
-def opinions(
+def run_in_source_runtimes(
     outcome: Outcome, reference: Interpreter, inputs: Sequence[np.ndarray]
-) -> Iterator[Opinion]:
+) -> Iterator[RuntimeResult]:
     """From one runtime after another, as they are asked for."""
     source = outcome.source
     feeds = _as_the_source_takes(outcome, inputs) if source.runtimes else {}
@@ -35,12 +35,12 @@ def opinions(
         and not (node.inputs[0].producer and node.inputs[0].producer.op in ROUND_TRIPS.values())
     ]
 
-    def ask(runtime: Runtime) -> Opinion:
+    def ask(runtime: Runtime) -> RuntimeResult:
         try:
             outputs = [np.asarray(array) for array in runtime.run(feeds, unrounded)]
-            return Opinion(runtime.name, _as_we_return(outcome, reference, inputs, outputs))
+            return RuntimeResult(runtime.name, _as_we_return(outcome, reference, inputs, outputs))
         except Exception as error:  # each runtime has exceptions of its own
-            return Opinion(runtime.name, [], str(error).strip().partition("\n")[0][:200])
+            return RuntimeResult(runtime.name, [], str(error).strip().partition("\n")[0][:200])
 
     return map(ask, source.runtimes)
 

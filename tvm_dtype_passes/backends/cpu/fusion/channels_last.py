@@ -1,4 +1,4 @@
-"""Expansions that let a picture keep its channels innermost, as the convolutions want them."""
+"""Expansions that let a image keep its channels innermost, as the convolutions want them."""
 
 import math
 
@@ -11,26 +11,22 @@ from ....lowering.definitions import DEFINITIONS
 
 def channel_norm(node: Node, x: Value, gamma: Value, beta: Value) -> Value | list[Value]:
     """A group or an instance norm. PyTorch exports the first as the second, between reshapes."""
-    attrs, picture = node.attrs, x
+    attrs, image = node.attrs, x
     if not attrs["groups"] and x.rank == 3 and x.producer and x.producer.op == "reshape":
         whole = x.producer.inputs[0]
         if whole.rank > 3 and whole.shape[0] == x.shape[0] and _divides(x.shape[1], whole.shape[1]):
-            picture = whole
+            image = whole
     is_usual = attrs["along"] == (1,) and attrs["axes"] == tuple(range(2, x.rank))
     if not (
-        is_usual
-        and attrs["scale"]
-        and attrs["center"]
-        and picture.rank > 3
-        and x.dtype == "float32"
+        is_usual and attrs["scale"] and attrs["center"] and image.rank > 3 and x.dtype == "float32"
     ):
         return DEFINITIONS[node.op](node, x, gamma, beta)
-    (count, channels), groups = picture.shape[:2], attrs["groups"] or x.shape[1]
+    (count, channels), groups = image.shape[:2], attrs["groups"] or x.shape[1]
 
     def per_channel(y: Value, rows: dims.Dim) -> Value:
         if dims.size(y.shape) != dims.size((rows, channels)):
             y = broadcast(reshape(y, (rows, groups, 1)), (rows, groups, channels // groups))
-        return along(reshape(y, (rows, channels)), [0, 1], picture.rank)
+        return along(reshape(y, (rows, channels)), [0, 1], image.rank)
 
     def mean(y: Value) -> Value:
         """Line by line at first, so that threads share the work in any layout."""
@@ -38,12 +34,12 @@ def channel_norm(node: Node, x: Value, gamma: Value, beta: Value) -> Value | lis
         planes = op.mean(lines, axes=tuple(range(2, y.rank - 1)), keepdims=True)
         return op.mean(reshape(planes, (count, groups, channels // groups)), axes=(2,))
 
-    centre = per_channel(mean(picture), count)
-    deviations = picture - centre
+    centre = per_channel(mean(image), count)
+    deviations = image - centre
     inverse = per_channel(1 / op.sqrt(mean(deviations * deviations) + attrs["epsilon"]), count)
     # The deviations are computed anew, which costs less than storing them.
     return reshape(
-        (picture - centre) * (inverse * per_channel(gamma, 1)) + per_channel(beta, 1), x.shape
+        (image - centre) * (inverse * per_channel(gamma, 1)) + per_channel(beta, 1), x.shape
     )
 
 

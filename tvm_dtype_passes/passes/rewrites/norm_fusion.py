@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...analysis.norms import Norm
+from ...analysis.norm_patterns import Norm
 from ...analysis.patterns import find_patterns
 from ...graph import dims
 from ...graph.builder import constant, emit, op

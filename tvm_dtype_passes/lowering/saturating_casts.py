@@ -28,7 +28,7 @@ def convert(x: Value, dtype: str, *, rounding: bool = True) -> Value:
 def saturate(x: Value, dtype: str) -> Value:
     low, high = dtypes.limits(dtype)
     x = op.where(op.isnan(x), 0, x)
-    with in_role(Role.MENDED):  # no NaN reaches these, and nothing out of range the cast
+    with in_role(Role.LEGALIZED):  # no NaN reaches these, and nothing out of range the cast
         x = op.maximum(x, low)
         if high < 1 / dtypes.epsilon(x.dtype):
             return explicit_cast(op.minimum(x, high), dtype)

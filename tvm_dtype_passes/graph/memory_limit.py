@@ -17,28 +17,28 @@ except AttributeError:  # on Windows, which itself refuses an allocation that it
     _MEMORY = _MOST_BYTES
 
 
-def require_room(value: Value, *, stored: bool = True) -> None:
+def require_fits_memory(value: Value, *, stored: bool = True) -> None:
     """A symbolic size counts as 1. So does 0, since the other sizes still get multiplied."""
     if value.dtype not in dtypes.ALL:
         return
     elements = math.prod(dim for dim in value.shape if isinstance(dim, int) and dim)
     size = elements * np.dtype(value.dtype).itemsize
-    if size > (_room() if stored and 0 not in value.shape else _MOST_BYTES):
+    if size > (_available_bytes() if stored and 0 not in value.shape else _MOST_BYTES):
         tensor = value if value.name else f"a tensor of the shape {value.shape}"
         raise Error(
             f"no memory holds {tensor} here: it takes {size // 10**9:,} GB, "
-            f"and this process may have {_room() / 1e9:.1f} GB"
+            f"and this process may have {_available_bytes() / 1e9:.1f} GB"
         )
 
 
-def require_room_for_results(nodes: Iterable[Node]) -> None:
+def require_results_fit_memory(nodes: Iterable[Node]) -> None:
     """What follows from constants is stored. Any other result may be fused away."""
     for node in nodes:
         for value in node.outputs:
-            require_room(value, stored=all(x.constant is not None for x in node.inputs))
+            require_fits_memory(value, stored=all(x.constant is not None for x in node.inputs))
 
 
-def _room() -> int:
+def _available_bytes() -> int:
     try:
         import resource
     except ImportError:

@@ -17,7 +17,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 from torch.utils._sympy.printers import PythonPrinter
 
 from ...errors import Error
-from ...graph import needs
+from ...graph import shape_constraints
 from ...graph.builder import Builder, constant, emit, op, stating_needs
 from ...graph.casts import cast
 from ...graph.indexing import scalar
@@ -64,7 +64,9 @@ def _require_ranges(exported: ExportedProgram, value: Value, example: Any) -> No
             low, high = int(bounds.lower) if bounds.lower > 2 else 0, int(min(bounds.upper, 2**62))
             with stating_needs():
                 for pair in [(low, dim)] + [(dim, high)] * (high < 2**62):
-                    needs.at_most(*pair, problem, value.name, dim, low, str(bounds.upper))
+                    shape_constraints.at_most(
+                        *pair, problem, value.name, dim, low, str(bounds.upper)
+                    )
 
 
 def _relations(expected: list[tuple[Any, Value]], variables: dict[str, Value]) -> Iterator[str]:
@@ -101,8 +103,8 @@ def _guards(exported: ExportedProgram) -> Iterator[str]:
     for position, spec in enumerate(specs):
         path = next(paths, ())
         packed = re.sub(r"^\['(\w+)_(\d+)'\]", r"['\1'][\2]", keystr(path))  # one of `*args`
-        spellings = f"['flat_args'][{position}]", *filter(None, (packed, keystr(path)))
-        sources |= {f"L{source}": spec.arg.name for source in spellings}
+        aliases = f"['flat_args'][{position}]", *filter(None, (packed, keystr(path)))
+        sources |= {f"L{source}": spec.arg.name for source in aliases}
     for guard in itertools.filterfalse(_OF_MEMORY.search, exported._guards_code):
         for source in sorted(sources, key=len, reverse=True):
             guard = guard.replace(source, sources[source])
@@ -117,7 +119,7 @@ def _require(condition: str, variables: Mapping[str, Value]) -> None:
     (size,) = sizes(op.maximum(excess, 0)) if None in entries(excess) else entries(excess)
     shown = re.sub(r"_size(\d+)\b", r".shape[\1]", condition)
     with stating_needs():
-        needs.at_most(size, 0, f"the program was exported only for sizes with {shown}")
+        shape_constraints.at_most(size, 0, f"the program was exported only for sizes with {shown}")
 
 
 def _excess(condition: ast.expr, variables: Mapping[str, Value]) -> Value:

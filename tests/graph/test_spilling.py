@@ -9,7 +9,7 @@ import pytest
 from onnx_models import noise, parse
 
 import tvm_dtype_passes as dp
-from tvm_dtype_passes.graph import shelf
+from tvm_dtype_passes.graph import spilling
 
 W, V = (noise(*shape) / 32 for shape in ((1024, 1001), (999, 1001)))
 X = noise(2, 1024)
@@ -18,7 +18,7 @@ TEXT = "(float[2,1024] x) => (y) { h = MatMul(x, w)  y = Gemm<transB=1>(h, v) }"
 
 @pytest.fixture(autouse=True)
 def _any_model_is_large(monkeypatch):
-    monkeypatch.setattr(shelf, "_LARGE_MODEL", 1)
+    monkeypatch.setattr(spilling, "_LARGE_MODEL", 1)
 
 
 def assert_right(model):

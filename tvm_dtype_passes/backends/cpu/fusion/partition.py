@@ -13,12 +13,12 @@ from numpy.lib.stride_tricks import as_strided
 from ....graph import dims
 from ....graph.builder import Builder, append
 from ....graph.program import Graph, Node, Program, Value, defined_symbols
-from ....graph.shelf import put_back
+from ....graph.spilling import evict
 from . import lazy, terms
 from .attention import with_attention
 from .kernel import Kernel, Launch
 from .lazy import Lazy, MustStore
-from .products import stored_form
+from .product_terms import stored_form
 from .rules import RULES, has_rule
 from .terms import Axes, Buffer, Index, Load, Scalar
 from .tiles import Cpu
@@ -186,7 +186,7 @@ class _Planner:
         if _is_rearranged_constant(buffer, inputs):
             if key not in self.results:
                 self.results[key] = self.keep(_rearrange(buffer, inputs))
-                put_back(inputs[0])
+                evict(inputs[0])
         elif result is not None or key not in self.results:
             fresh = Value(buffer.dtype, buffer.shape, kernel.kind)
             self.results[key] = fresh if result is None else result

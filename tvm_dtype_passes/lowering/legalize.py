@@ -12,7 +12,7 @@ from .epilogues import epilogues
 from .working_dtypes import needs_definition, working_dtypes
 
 
-def mend(program: Program, only: Callable[[Node], bool] = lambda node: True) -> Program:
+def legalize(program: Program, only: Callable[[Node], bool] = lambda node: True) -> Program:
     """Apply the remedies of `working_dtypes.py` and `corrections.py`, also to what they emit."""
     while True:
         plan = Plan(keep_storage=True)

@@ -20,7 +20,7 @@ Arrays = Sequence[np.ndarray]
 _SWAMPED = 0.1  # as a relative error
 
 
-def objections(
+def hard_failures(
     reference: Interpreter, storage: Storage, inputs: Arrays, wanted: Arrays, got: Arrays
 ) -> dict[int, Divergence]:
     """By the output's position."""

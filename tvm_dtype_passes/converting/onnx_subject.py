@@ -18,7 +18,7 @@ from ..graph.builder import constant
 from ..graph.plan import Plan, Rewrite
 from ..graph.program import Node, Program, Value, name_values
 from ..passes.fix_dtypes import fix_dtypes
-from ..passes.rewrites.norms import with_layer_norms
+from ..passes.rewrites.norm_fusion import with_layer_norms
 from ..passes.round_trips import keep_round_trips
 from ..passes.subject import Subject
 from ..reference.interpreter import Interpreter

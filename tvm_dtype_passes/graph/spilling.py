@@ -17,12 +17,12 @@ _LARGE_MODEL = 2**30  # bytes
 _LARGE_CONSTANT = 2**16
 
 
-class _Shelf(mmap.mmap):
+class _SpillFile(mmap.mmap):
     """Of a file that has no name, and so ends with the last array that lies in it."""
 
 
-def shelve(program: Program) -> None:
-    """Its constants keep their numbers. Where the disk is short of room, they stay in memory."""
+def spill(program: Program) -> None:
+    """Its constants keep their numbers. Where the disk is short of space, they stay in memory."""
     values = list(filter(_is_movable, program.values()))
     size = sum(value.array().nbytes for value in values)
     if size < _LARGE_MODEL:
@@ -33,23 +33,23 @@ def shelve(program: Program) -> None:
         with tempfile.TemporaryFile() as file:
             offsets = [_append(file, value.array()) for value in values]
             file.flush()
-            shelf = _Shelf(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapping = _SpillFile(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError:
         return
     for value, offset in zip(values, offsets):
         old = value.array()
-        value.constant = np.ndarray(old.shape, old.dtype, shelf, offset, old.strides)
+        value.constant = np.ndarray(old.shape, old.dtype, mapping, offset, old.strides)
 
 
-def put_back(value: Value) -> None:
+def evict(value: Value) -> None:
     """Give up the memory that reading this constant, and others of its file, has taken."""
-    if (shelf := _shelf_of(value.constant)) is not None and hasattr(mmap, "MADV_DONTNEED"):
-        shelf.madvise(mmap.MADV_DONTNEED)
+    if (mapping := _mapping_of(value.constant)) is not None and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def collect_if_shelved(program: Program) -> None:
+def collect_if_spilled(program: Program) -> None:
     """Free the weights of the plans that were only tried. Nodes and values refer to each other."""
-    if any(_shelf_of(value.constant) is not None for value in program.values()):
+    if any(_mapping_of(value.constant) is not None for value in program.values()):
         gc.collect()
 
 
@@ -57,7 +57,7 @@ def _is_movable(value: Value) -> bool:
     array = value.constant
     if array is None or value.origin is not None:  # TVM would go on holding it
         return False
-    return array.nbytes >= _LARGE_CONSTANT and array.flags.forc and _shelf_of(array) is None
+    return array.nbytes >= _LARGE_CONSTANT and array.flags.forc and _mapping_of(array) is None
 
 
 def _append(file: Any, array: np.ndarray) -> int:
@@ -66,7 +66,7 @@ def _append(file: Any, array: np.ndarray) -> int:
     return offset
 
 
-def _shelf_of(array: Any) -> _Shelf | None:
+def _mapping_of(array: Any) -> _SpillFile | None:
     while isinstance(array, np.ndarray):
         array = array.base
-    return array if isinstance(array, _Shelf) else None
+    return array if isinstance(array, _SpillFile) else None

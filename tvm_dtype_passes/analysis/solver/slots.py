@@ -6,14 +6,14 @@ from ...graph.program import Node, Program, Value
 from .exponents import joined
 from .problem import Problem
 
-# A port is a value that is received, or a place where one is handed over: (a node, a position)
+# A slot is a value that is received, or a place where one is handed over: (a node, a position)
 # for an argument, and (a function's name or a branch, a position) for a result.
-Ports = dict[Hashable, Value]
+Slots = dict[Hashable, Value]
 
 
-def port_groups(problem: Problem) -> list[Ports]:
+def slot_groups(problem: Problem) -> list[Slots]:
     program, sources = problem.program, problem.narrowing.sources
-    groups: list[Ports] = []
+    groups: list[Slots] = []
     places: dict[Value, list[Hashable]] = {}
     for name, graph in program.functions.items():
         groups += [{value: value} for value in graph.fed]
@@ -21,19 +21,19 @@ def port_groups(problem: Problem) -> list[Ports]:
         for at, value in enumerate(graph.outputs) if name in program.entries else ():
             places.setdefault(value, []).append((name, at))
 
-    def ports_of(value: Value) -> Ports:
+    def slots_of(value: Value) -> Slots:
         return dict.fromkeys(
             [value] * (not value.producer and not value.is_known) + places.get(value, []), value
         )
 
-    groups += [ports_of(a) | ports_of(b) for a, b in (*problem.aliases, *zip(places, places))]
+    groups += [slots_of(a) | slots_of(b) for a, b in (*problem.aliases, *zip(places, places))]
     groups += [group for node in program.walk() for group in _of_a_node(program, node)]
-    values = {port: v for group in groups for port, v in group.items() if v.dtype in sources}
-    linked = joined([port for port in group if port in values] for group in groups)
-    return [{port: values[port] for port in group} for group in linked]
+    values = {slot: v for group in groups for slot, v in group.items() if v.dtype in sources}
+    linked = joined([slot for slot in group if slot in values] for group in groups)
+    return [{slot: values[slot] for slot in group} for group in linked]
 
 
-def _of_a_node(program: Program, node: Node) -> Iterator[Ports]:
+def _of_a_node(program: Program, node: Node) -> Iterator[Slots]:
     if node.op == "call":
         callee = program.functions[name := node.attrs["function"]]
         for at, (given, taken) in enumerate(zip(node.inputs, callee.inputs)):
