@@ -68,6 +68,10 @@ def copied_operand(node: Node) -> Value | None:
     return node.inputs[-1] if copies else None
 
 
+def is_copy(node: Node) -> bool:
+    return copied_operand(node) is not None
+
+
 def uncast(value: Value) -> Value:
     """The value that `value` is a copy of."""
     while value.producer and (source := copied_operand(value.producer)) is not None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .. import dtypes
 from . import dims, verifier
 from .dims import Shape
 from .signatures import Operand, Signature, Trait, signature
@@ -76,6 +77,10 @@ class Value:
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def is_float(self) -> bool:
+        return dtypes.is_float(self.dtype)
+
     def __repr__(self) -> str:
         return f"{self.name!r} ({self.dtype}[{', '.join(map(str, self.shape))}])"
 
@@ -138,6 +143,10 @@ class Node:
     @property
     def output(self) -> Value:
         return self.outputs[0]
+
+    @property
+    def tensors(self) -> list[Value]:
+        return [*self.inputs, *self.outputs]
 
     @property
     def signature(self) -> Signature:
@@ -364,6 +373,15 @@ def output_names(graph: Graph) -> list[str]:
     names = graph.attributes.get(OUTPUT_NAMES, ())
     is_right = len(names) == len(graph.outputs)
     return list(names) if is_right else [f"output_{index}" for index in range(len(graph.outputs))]
+
+
+def edges(nodes: Iterable[Node]) -> Iterator[tuple[Value, Value]]:
+    """Pair each operand of these nodes with each of its node's results."""
+    return ((old, new) for node in nodes for old in node.inputs for new in node.outputs)
+
+
+def back_edges(nodes: Iterable[Node]) -> Iterator[tuple[Value, Value]]:
+    return ((new, old) for old, new in edges(nodes))
 
 
 def reachable(start: Iterable[Value], steps: Iterable[tuple[Value, Value]]) -> dict[Value, Value]:
