@@ -19,7 +19,7 @@ ALL = (*FLOATS, *INTEGERS, "bool")
 _NAMES = {
     **{name: name for name in ALL},
     **dict.fromkeys(["fp16", "f16", "half"], "float16"),
-    **dict.fromkeys(["bf16"], "bfloat16"),
+    "bf16": "bfloat16",
     **dict.fromkeys(["fp32", "f32", "float", "single"], "float32"),
     **dict.fromkeys(["fp64", "f64", "double"], "float64"),
 }
@@ -67,11 +67,16 @@ def smallest_normal(dtype: str) -> float:
     return float(ml_dtypes.finfo(dtype).smallest_normal)
 
 
+def accumulator(dtype: str) -> str:
+    """The dtype to compute in: float32 for a 16-bit float, and any other as it is."""
+    return "float32" if dtype in HALVES else dtype
+
+
 def promote(*names: str) -> str:
     """The dtype that holds the values of all, as NumPy would choose it."""
     if len(set(names)) == 1:
         return names[0]
-    return np.result_type(*("float32" if name in HALVES else name for name in names)).name
+    return np.result_type(*map(accumulator, names)).name
 
 
 def convert(array: Any, dtype: str) -> np.ndarray:
@@ -89,7 +94,7 @@ def carrier(dtype: str) -> str:
 
 
 def _truncate(array: np.ndarray, dtype: str) -> np.ndarray:
-    """What the carrier does not hold becomes its lowest value. From there it wraps round."""
+    """Truncate as x86 does: what the carrier lacks becomes its lowest value, and then wraps."""
     lowest = float(limits(carrier(dtype))[0])
     carried = np.where(abs(array) < -lowest, array, lowest).astype(carrier(dtype)).astype(dtype)
     if dtype != "uint64":

@@ -35,16 +35,14 @@ def listing(names: Iterable[str], most: int = 20) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes for control characters, which a terminal would obey."""
+    """Escape control characters, which a terminal would obey."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def warn(message: str, category: type[Warning] = RangeWarning) -> None:
     """Warn at the user's own line, however deep inside us and TVM we are."""
-    packages = (
-        frame.f_globals.get("__package__") or ""
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    frames = traceback.walk_stack(sys._getframe())
+    packages = (frame.f_globals.get("__package__") or "" for frame, _ in frames)
     ours = itertools.takewhile(lambda name: name.startswith("tvm"), packages)
     warnings.warn(message, category, stacklevel=len(list(ours)) + 1)
 

@@ -30,9 +30,8 @@ def arrange(
     """
     names = [value.name for value in inputs]
     if not isinstance(feeds, Mapping):
-        raise Error(
-            f"feeds are a dict with the keys {listing(names)}, not a {type(feeds).__name__}"
-        )
+        kind = type(feeds).__name__
+        raise Error(f"feeds are a dict with the keys {listing(names)}, not a {kind}")
     if unknown := [name for name in feeds if name not in names]:
         raise Error(f"there is no input {listing(unknown)}; the inputs are {listing(names)}")
     if missing := [name for name in names if name not in feeds]:
@@ -92,9 +91,8 @@ def _fit(array: np.ndarray, value: Value, rounded: bool, was_bfloat16: bool) -> 
             unfit |= np.trunc(array) != array
         if unfit.any():
             hint = "; it was bfloat16, and stays wide if samples show such values" * was_bfloat16
-            raise Error(
-                f"{value.name!r} is {value.dtype}, which cannot hold {array[unfit][0]}{hint}"
-            )
+            first = array[unfit][0]
+            raise Error(f"{value.name!r} is {value.dtype}, which cannot hold {first}{hint}")
     return array if to_float and dtypes.is_float(array.dtype) and not rounded else converted
 
 
@@ -110,7 +108,7 @@ def _require_within(name: str, array: np.ndarray, stated: Interval) -> None:
 
 
 def _may_be_bits(array: np.ndarray) -> bool:
-    """NumPy has no bfloat16 of its own, so people pass its bits as 16-bit integers."""
+    """Whether 16-bit integers may be the bits of bfloat16, which NumPy itself lacks."""
     if array.dtype == "int16":  # so is audio, whose quiet samples would be the bits of 1e-40 or NaN
         sizes = np.abs(array[array & 0x7FFF != 0].view("bfloat16"))
         return bool(sizes.size and (sizes > 1e-30).all())

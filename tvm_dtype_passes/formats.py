@@ -26,12 +26,12 @@ class Format(NamedTuple):
 
     @property
     def top(self) -> float:
-        """Scaling puts a largest element between this and twice this, with room to round."""
+        """The target of scaling: a largest element goes between this and twice this."""
         return 2.0 ** (round(np.log2(self.largest)) - 2)
 
     @property
     def smallest_precise(self) -> float:
-        """Below this, a subnormal number has fewer bits than bfloat16's eight."""
+        """The least subnormal number that has as many bits as bfloat16's eight."""
         return self.smallest_normal * 2.0 ** (BFLOAT16.bits - self.bits)
 
     @property
@@ -73,7 +73,7 @@ def mixing(target: str) -> Narrowing:
 
 
 def with_bits(array: np.ndarray, bits: int) -> np.ndarray:
-    """float64 numbers rounded to so many significant bits, with no limit to their range."""
+    """Round float64 numbers to so many significant bits, with no limit to their range."""
     if (dropped := 53 - bits) <= 0:
         return array
     codes = np.atleast_1d(array).view("int64")  # NumPy is several times quicker on these

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """For work that makes many objects which all live on."""
+    """Pause the collector, during work that makes many objects which all live on."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

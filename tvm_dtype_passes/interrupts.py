@@ -21,7 +21,7 @@ _DROPPING_PACKAGES = ("tvm", "tvm_ffi", "weakref", "_weakrefset")
 
 @contextlib.contextmanager
 def interrupts_kept() -> Iterator[None]:
-    """A handler's exception comes out as itself. Where it would be dropped, it waits."""
+    """Let a handler's exception come out as itself. Where it would be dropped, it waits."""
     if threading.current_thread() is not threading.main_thread():  # no handler runs elsewhere
         yield
         return
@@ -73,12 +73,12 @@ class Carrier(Exception):
     carried = threading.local()
 
     def with_traceback(self, _: Any) -> Any:
-        """Both TVMs raise what this returns, once they are back in Python."""
+        """Return the carried exception, which both TVMs raise once they are back in Python."""
         return vars(self.carried).pop("error", self)
 
 
 def callback(function: Callable[..., T]) -> Callable[..., T]:
-    """The function, fit to be called by TVM."""
+    """Wrap a function so that an interrupt in it crosses TVM."""
 
     @functools.wraps(function)
     def _called_by_tvm(*arguments: Any) -> T:
@@ -95,7 +95,7 @@ def callback(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def despite_finalizers(function: Callable[[], T]) -> T:
-    """Far cheaper than `interrupts_kept`, for work in which TVM calls nothing back."""
+    """Keep interrupts far more cheaply than `interrupts_kept`, where TVM calls nothing back."""
     if threading.current_thread() is not threading.main_thread():
         return function()
     dropped: list[Any] = []

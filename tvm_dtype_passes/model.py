@@ -53,9 +53,8 @@ class Model:
         self._weights = {v: to_tensor(v.array()) for v in final.main.inputs if v.load}
         self._taken = final.main.inputs
         self._takes_feeds = [v.dtype for v in self._taken] == [v.dtype for v in self._inputs]
-        self._library = cpu.build(
-            overflows.with_probe(final) if self._is_watched else final, target
-        )
+        built = overflows.with_probe(final) if self._is_watched else final
+        self._library = cpu.build(built, target)
 
     @functools.cached_property
     @interrupts_kept()
@@ -86,7 +85,7 @@ class Model:
         arrays = self._arrange(feeds)
         # What legalizing removed from the model, the reference does without too: the rounding of
         # inputs and of casts to bfloat16. What float16 adds to that is what we are looking for.
-        given = arrange(self._inputs, self._less_weights(feeds), rounded=False)
+        given = arrange(self._inputs, less_weights(feeds, self._conversions), rounded=False)
         pairs = zip(self._reference.main.fed, self._inputs, arrays, given)
         exact = [array if old.dtype == new.dtype else raw for old, new, array, raw in pairs]
         return check(self._outcome, exact, arrays, list(self._run(arrays)[0].values()), rtol, atol)
@@ -113,11 +112,8 @@ class Model:
     def _arrange(self, feeds: Mapping[str, Any]) -> list[np.ndarray]:
         if self._shortcut and (arrays := self._shortcut.arrays(feeds)):
             return arrays
-        feeds = self._less_weights(feeds)
+        feeds = less_weights(feeds, self._conversions)
         return arrange(self._inputs, feeds, legalized=self._legalized, ranges=self._ranges)
-
-    def _less_weights(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-        return less_weights(feeds, self._conversions)
 
     def _converted(self, arrays: Sequence[np.ndarray]) -> Sequence[Any]:
         """All that the library takes, weights too."""

@@ -182,7 +182,7 @@ def test_attention_of_any_size():
 @pytest.mark.parametrize(
     "case, cause",
     [
-        (attention(do_rotary=1), "do_rotary is not supported"),
+        (attention(do_rotary=1), "do_rotary=1 is not supported"),
         (attention(rotary_embedding_dim=32), "the attribute 'rotary_embedding_dim' is not"),
         (attention(None, None, None, np.int32(2)), "over 6 inputs"),
         (attention(np.ones((2, 1, 5, 5), "int32")), "a mask of the rank 4"),

@@ -149,6 +149,7 @@ EXACT = {
         x * 0.1, x.clamp(-0.1, 0.1), torch.full_like(x, 0.1), x.abs().log2(),
         torch.nn.functional.leaky_relu(x, 0.1), torch.layer_norm(x, [6], eps=0.1),
         torch.arange(0, 1, 0.1, dtype=x.dtype), torch.hamming_window(6, dtype=x.dtype),
+        torch.nn.functional.hardtanh(3 * x, 0, 1), torch.nn.functional.hardtanh(3 * x),
     ]),
     "pools": (IMAGE, lambda torch, x: [
         torch.nn.AvgPool2d(2, divisor_override=3)(x),

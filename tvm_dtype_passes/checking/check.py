@@ -19,10 +19,11 @@ from ..graph.program import Role, Value, reachable
 from ..graph.signatures import Trait
 from ..passes.pipeline import Outcome
 from ..reference.interpreter import Interpreter
-from .comparison import Expectation
+from .comparison import Comparison, Expectation
 from .divergence import Divergence, by_dtype, first_loss
 from .hard_failures import Arrays, hard_failures
 from .noise import noisy_runs
+from .overflows import reference_of
 from .result import Check
 from .source_runtimes import RuntimeResult, run_in_source_runtimes
 
@@ -33,20 +34,18 @@ _REPORT = "That is a fault of this package: please report it"
 def check(
     outcome: Outcome, inputs: Arrays, fed: Arrays, got: Arrays, rtol: Any, atol: Any
 ) -> Check:
-    """The model was `fed` some arrays, and gave `got`. `inputs` are those before their rounding."""
+    """Judge what the model `got` from the arrays that it was `fed`. `inputs` are unrounded."""
     for name, tolerance in ("rtol", rtol), ("atol", atol):
         is_number = isinstance(tolerance, int | float | np.number)
         if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
             raise bad_option(name, f"must be a finite number and not negative, not {tolerance!r}")
-    return Trial(outcome, list(inputs), fed, rtol, atol).judge(got)
+    return Trial(outcome, inputs, fed, rtol, atol).judge(got)
 
 
 def _storage(outcome: Outcome) -> Storage:
-    """An output that keeps bfloat16 rounds more than the plan for its tensor says."""
-    storage, pairs = (
-        outcome.narrowed.storage(),
-        zip(outcome.reference.main.outputs, outcome.final.main.outputs),
-    )
+    """Find each tensor's dtype. An output that keeps bfloat16 rounds more than its plan says."""
+    storage = outcome.narrowed.storage()
+    pairs = zip(outcome.reference.main.outputs, outcome.final.main.outputs)
     coarser = {
         old.name: new.dtype
         for old, new in pairs
@@ -59,18 +58,11 @@ class Trial:
     """What a model should give on one set of feeds."""
 
     def __init__(
-        self,
-        outcome: Outcome,
-        inputs: list[np.ndarray],
-        fed: Arrays,
-        rtol: float | None,
-        atol: float | None,
+        self, outcome: Outcome, inputs: Arrays, fed: Arrays, rtol: float | None, atol: float | None
     ) -> None:
         self.outcome, self.inputs, self.fed = outcome, inputs, fed
         self.program, self.storage = outcome.reference, _storage(outcome)
-        self.reference = Interpreter(
-            self.program, OpaqueRunner(self.program), unrounded=outcome.narrowed.unrounded
-        )
+        self.reference = reference_of(outcome)
         steps: list[Value] = []
         self.want = replace(self.reference, observe=lambda v, _: steps.append(v)).run(inputs)
         self.noise, self.runs = noisy_runs(self.reference, inputs, self.storage, len(steps)), 0
@@ -103,13 +95,7 @@ class Trial:
         results = [got, self.stated] if is_lean else [got]
         asked, source = self._ask_runtimes(results)
         self._measure(results, source)
-        found = [
-            max(
-                (expected.compare(outputs[at], source[at]) for outputs in results),
-                key=lambda comparison: (not comparison.ok, comparison.error),
-            )
-            for at, expected in enumerate(self.expected)
-        ]
+        found = [self._worst(at, results, source) for at in range(len(self.expected))]
         wrong = [at for at, comparison in enumerate(found) if not comparison.ok]
         divergence = self._explain(wrong[0], got, source) if wrong else None
         refused = hard_failures(self.reference, self.storage, self.inputs, self.want, results[-1])
@@ -124,6 +110,10 @@ class Trial:
             {answer.runtime: answer.failure for answer in asked if answer.runtime not in ran},
             tuple({node.attrs.get("kernel", node.op): None for node in opaque}),
         )
+
+    def _worst(self, at: int, results: list[Arrays], source: Sequence[Any]) -> Comparison:
+        found = (self.expected[at].compare(outputs[at], source[at]) for outputs in results)
+        return max(found, key=lambda comparison: (not comparison.ok, comparison.error))
 
     def _ask_runtimes(self, results: list[Arrays]) -> tuple[list[RuntimeResult], Sequence[Any]]:
         """Ask until one agrees with us. Returns all answers, and the outputs to go by."""
@@ -140,10 +130,9 @@ class Trial:
     def _measure(self, results: list[Arrays], source: Sequence[Any]) -> bool:
         """Whether the results are right. A run with noise can only widen the tolerances, so the
         runs that are left once they are right would not change the answer."""
-        while self.is_measured and not (
-            self.runs >= _FEWEST_RUNS and self._is_settled(results, source)
-        ):
-            if (noisy := next(self.noise, None)) is None:
+        while self.is_measured:
+            is_settled = self.runs >= _FEWEST_RUNS and self._is_settled(results, source)
+            if is_settled or (noisy := next(self.noise, None)) is None:
                 break
             self.runs += 1
             for expected, array in zip(self.expected, noisy):
@@ -165,11 +154,8 @@ class Trial:
 
     def _explain(self, at: int, got: Arrays, source: Sequence[Any]) -> Divergence:
         """Why an output is wrong. Each step of the way is run in NumPy, to find where."""
-        value, name, expected = (
-            self.program.main.outputs[at],
-            self.program.output_names[at],
-            self.expected[at],
-        )
+        value, name = self.program.main.outputs[at], self.program.output_names[at]
+        expected = self.expected[at]
 
         def fault(finding: str) -> Divergence:
             return Divergence(name, op_of(value), "fault", f"{finding}. {_REPORT}")
@@ -188,21 +174,21 @@ class Trial:
         error = expected.compare(self.stated[at], None).error
 
         def is_right(outputs: Arrays) -> bool:
-            """Or nearly, so that the blame goes to a tensor that does much of the harm."""
+            """Whether it is right or nearly, so that a tensor that does much harm is blamed."""
             found = expected.compare(outputs[at], None)
             return found.ok or found.error < error / 4
 
         if loss := first_loss(self.reference, self.inputs, self.storage, is_right):
             return by_dtype(*loss, self.storage, self.program)
         final = Interpreter(self.outcome.stated(), OpaqueRunner(self.outcome.stated()))
-        if is_right(final.run(self.fed)) and (
-            loss := first_loss(final, self.fed, Storage(), is_right)
-        ):
-            return self._under_a_scale(*loss) or fault(f"The passes let {loss[0].name!r} {loss[1]}")
+        means_the_same = is_right(final.run(self.fed))
+        if means_the_same and (loss := first_loss(final, self.fed, Storage(), is_right)):
+            finding = f"The passes let {loss[0].name!r} {loss[1]}"
+            return self._by_runtime_scale(*loss) or fault(finding)
         return fault("The passes have changed what the model computes")
 
-    def _under_a_scale(self, value: Value, cause: str) -> Divergence | None:
-        """An element that is far below the largest of its row is lost, where that matters."""
+    def _by_runtime_scale(self, value: Value, cause: str) -> Divergence | None:
+        """Blame a run-time scale, under which an element far below its row's largest is lost."""
         division = value.producer.inputs[0].producer if value.producer else None
         if division is None or division.role is not Role.SCALE:
             return None

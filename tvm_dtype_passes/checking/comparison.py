@@ -63,7 +63,7 @@ class Expectation:
             self.allowed = np.maximum(self.allowed, moved)
 
     def is_met_by(self, got: np.ndarray, source: np.ndarray | None = None) -> bool:
-        """source: as another runtime computes it. What equals that is right as well."""
+        """Whether `got` is right. So is what equals `source`, another runtime's result."""
         return bool(self._right(got, source).all())
 
     def _right(self, got: np.ndarray, source: np.ndarray | None) -> np.ndarray:
@@ -78,9 +78,8 @@ class Expectation:
             return near(self.want)
         # Runtimes approximate functions such as sigmoid, with an error that does not shrink at 0.
         # Nor does that of a sum whose terms cancel, as in a Fourier transform.
-        its_error = (
-            self._negligible + _APPROXIMATION * (self._sizes + self._typical) * self._is_float
-        )
+        approximation = _APPROXIMATION * (self._sizes + self._typical) * self._is_float
+        its_error = self._negligible + approximation
         return near(source) | (near(self.want) & near(source, its_error))
 
     def compare(self, got: np.ndarray, source: np.ndarray | None) -> Comparison:
@@ -104,7 +103,7 @@ class Expectation:
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """0 between two NaNs or equal infinities, and infinite between one of those and a number."""
+    """Subtract, with 0 for two NaNs or equal infinities, and inf for one of those and a number."""
     a, b = dtypes.widen(a), dtypes.widen(b)
     with np.errstate(all="ignore"):
         gap = np.abs(a.astype("float64") - b.astype("float64"))
@@ -115,7 +114,7 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _line_peaks(sizes: np.ndarray, with_columns: bool) -> np.ndarray:
-    """For each element, the least of 1 and the largest elements along each long axis."""
+    """Find for each element the least of 1 and the largest elements along each long axis."""
     peaks = np.minimum(sizes.max(initial=0), np.ones(sizes.shape))
     for axis in (axis for axis, size in enumerate(sizes.shape) if size >= _SHORTEST_LINE):
         if with_columns or axis == sizes.ndim - 1:

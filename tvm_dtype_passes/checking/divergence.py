@@ -66,28 +66,22 @@ def _remedy(value: Value, cause: str, storage: Storage, source: Program) -> str:
     dtype, is_decided = storage.dtype_of(value), value.name in storage.dtypes
     is_cast = value.producer is not None and value.producer.op == "cast"
     if not dtypes.is_float(dtype):
-        return (
-            f"It comes from a float near a step: pass {option_text('atol=')} if that is acceptable"
-        )
+        atol = option_text("atol=")
+        return f"It comes from a float near a step: pass {atol} if that is acceptable"
     if value in source.main.outputs and is_cast and not is_decided and dtype in dtypes.HALVES:
         return f"Ask for a wider dtype with {option_text('outputs=')}"
     if cause == "rounding" and storage.dtypes:
         samples, budget, kept = map(option_text, ("samples=", "max_error=", "keep_float32="))
         return f"Pass {samples} with {budget}, or {kept} for the tensors that lead to it"
     if is_decided and dtype in dtypes.HALVES:
-        otherwise = (
-            "" if storage.is_strict else f", or pass {option_text('keep_float32', [value.name])}"
-        )
+        kept = option_text("keep_float32", [value.name])
+        otherwise = "" if storage.is_strict else f", or pass {kept}"
         return f"Add these feeds to {option_text('samples=')}{otherwise}"
     if dtype == "bfloat16":
-        return (
-            f"Pass {option_text('bf16', 'float16')} or {option_text('bf16', 'float32')}, "
-            "which round less"
-        )
+        ways = " or ".join(option_text("bf16", wider) for wider in ("float16", "float32"))
+        return f"Pass {ways}, which round less"
     if dtype == "float16" and cause != "rounding":
-        return (
-            f"The source itself has float16 here, and {option_text('precision', 'mixed')} "
-            "repairs that"
-        )
+        mixed = option_text("precision", "mixed")
+        return f"The source itself has float16 here, and {mixed} repairs that"
     otherwise = f", or pass a larger {option_text('rtol=')}" if cause == "rounding" else ""
     return f"The source itself has {value.dtype} here: make it wider there{otherwise}"

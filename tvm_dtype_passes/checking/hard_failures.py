@@ -23,7 +23,7 @@ _SWAMPED = 0.1  # as a relative error
 def hard_failures(
     reference: Interpreter, storage: Storage, inputs: Arrays, wanted: Arrays, got: Arrays
 ) -> dict[int, Divergence]:
-    """By the output's position."""
+    """Say why each such output fails, by its position."""
     program, main, found = reference.program, reference.program.main, {}
     varying = reachable((value for value in main.fed if 0 not in value.shape), program.flows())
     blank = [value for value, x in zip(main.fed, inputs) if x.size and np.isnan(x).all()]
@@ -32,9 +32,7 @@ def hard_failures(
         is_void = not np.isfinite(want).any() if want.size else all_empty
         if blank or (is_void and value in varying):
             found[at] = _why_void(reference, storage, inputs, at, blank[0] if blank else value)
-        elif (
-            is_coarser and dtypes.is_float(want.dtype) and relative_error(got[at], want) > _SWAMPED
-        ):
+        elif is_coarser and value.is_float and relative_error(got[at], want) > _SWAMPED:
             found[at] = by_dtype(value, "rounding", storage, program)
     return found
 
@@ -49,7 +47,7 @@ def _is_coarser(program: Program, storage: Storage) -> bool:
 def _why_void(
     reference: Interpreter, storage: Storage, inputs: Arrays, at: int, value: Value
 ) -> Divergence:
-    """The model's own cast may be what makes an output infinite."""
+    """Find why an output holds no finite number: by the model's own cast, or by the feeds."""
     wide = replace(reference, unrounded=dtypes.HALVES)
 
     def is_finite(outputs: Arrays) -> bool:

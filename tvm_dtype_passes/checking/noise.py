@@ -7,7 +7,7 @@ tolerance is the farthest that any of the runs takes it.
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -30,7 +30,7 @@ _MOST_STEPS = 4  # times those of the exact run: noise may keep a loop from conv
 
 
 def noisy_runs(
-    reference: Interpreter, inputs: list[np.ndarray], storage: Storage, steps: int
+    reference: Interpreter, inputs: Sequence[np.ndarray], storage: Storage, steps: int
 ) -> Iterator[list[np.ndarray]]:
     """The outputs of each run that ends. `steps` is how many tensors an exact run computes."""
     for seed in range(RUNS):
@@ -48,10 +48,9 @@ class _Noise:
         self.shifts: dict[Value, float] = {}
 
     def constant(self, value: Value) -> np.ndarray:
-        is_narrowed = self._bits(value) < FORMATS.get(value.dtype, FLOAT32).bits
-        return (
-            self._rounded(value, value.array(), self._bits(value)) if is_narrowed else value.array()
-        )
+        array, bits = value.array(), self._bits(value)
+        is_narrowed = bits < FORMATS.get(value.dtype, FLOAT32).bits
+        return self._rounded(value, array, bits) if is_narrowed else array
 
     def result(self, value: Value, array: np.ndarray) -> np.ndarray:
         self.steps -= 1
@@ -88,7 +87,7 @@ class _Noise:
         return bool(self.storage.dtypes) and any(dtype in dtypes.HALVES for dtype in held)
 
     def _in_blocks(self, product: Node, x: np.ndarray) -> np.ndarray:
-        """The kernels may round each row again, to integers. The weights' error is less."""
+        """Add the error of kernels that round each row to integers. The weights' error is less."""
         depth = product_axes.term_count(product)
         if not isinstance(depth, int):
             return x
@@ -104,7 +103,7 @@ class _Noise:
         return copies and all(self._bits(value) <= bits for value in data)
 
     def _rounded(self, value: Value, array: np.ndarray, bits: int) -> np.ndarray:
-        """A number that so many bits hold stays as it is, as in the model."""
+        """Round with noise. A number that so many bits hold stays as it is, as in the model."""
         array = dtypes.widen(np.asarray(array))
         if array.dtype != "float64" or value.dtype not in FORMATS:
             return array
@@ -113,7 +112,7 @@ class _Noise:
         return np.where(is_held, array, self._shifted(value, array, bits))
 
     def _shifted(self, value: Value, array: np.ndarray, bits: int) -> np.ndarray:
-        """Equal numbers get equal errors, which add up as real ones do, and order is kept."""
+        """Round on a shifted grid. Order is kept, and equal errors add up as real ones do."""
         shift = self.shifts.setdefault(value, self.rng.uniform(0.5, 1))
         return np.asarray(with_bits(dtypes.widen(array) * shift, bits - _MARGIN) / shift)
 
@@ -127,7 +126,7 @@ def _has_steps(node: Node) -> bool:
 
 
 def _lost_bits(node: Node) -> int:
-    """The error of a sum grows as the root of its length."""
+    """Estimate the bits that an op loses. The error of a sum grows as the root of its length."""
     count = 1
     if node.kind == "product":
         count = product_axes.term_count(node)

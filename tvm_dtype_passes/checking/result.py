@@ -38,12 +38,8 @@ class Check(Displayed):
 
     def _blocks(self) -> list[Block]:
         rows = [
-            (
-                name,
-                *(f"{x:.2g}" for x in (c.error, c.tolerance, c.rms_error)),
-                "ok" if c.ok else "WRONG",
-            )
-            for name, c in self.outputs.items()
+            (name, f"{error:.2g}", f"{tolerance:.2g}", f"{rms_error:.2g}", "ok" if ok else "WRONG")
+            for name, (error, tolerance, ok, rms_error) in self.outputs.items()
         ]
         against = " and ".join(self.references)
         blocks: list[Block] = [
@@ -54,7 +50,6 @@ class Check(Displayed):
             blocks.append(str(self.first_divergence))
         blocks += [f"{name} did not run: {why}" for name, why in self.unavailable.items()]
         if self.unchecked:
-            blocks.append(
-                f"Run through TVM, not NumPy, and so not checked: {listing(self.unchecked)}."
-            )
+            ops = listing(self.unchecked)
+            blocks.append(f"Run through TVM, not NumPy, and so not checked: {ops}.")
         return blocks

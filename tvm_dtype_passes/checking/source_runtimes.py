@@ -1,7 +1,7 @@
 """Gets a model's outputs from the runtime that it was made for, on the feeds that we were given."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from ..graph.program import Program, Runtime
 from ..graph.signatures import ROUND_TRIPS
 from ..passes.pipeline import Outcome, prepare
 from ..reference.interpreter import Interpreter
+from .hard_failures import Arrays
 
 
 class RuntimeResult(NamedTuple):
@@ -22,18 +23,15 @@ class RuntimeResult(NamedTuple):
 
 
 def run_in_source_runtimes(
-    outcome: Outcome, reference: Interpreter, inputs: Sequence[np.ndarray]
+    outcome: Outcome, reference: Interpreter, inputs: Arrays
 ) -> Iterator[RuntimeResult]:
-    """From one runtime after another, as they are asked for."""
+    """Run the source in one runtime after another, as their results are asked for."""
     source = outcome.source
     feeds = _as_the_source_takes(outcome, inputs) if source.runtimes else {}
     casts = (node for node in outcome.prepared.walk() if node.op == "cast")
-    unrounded = [
-        node
-        for node in casts
-        if node.output.dtype in reference.unrounded
-        and not (node.inputs[0].producer and node.inputs[0].producer.op in ROUND_TRIPS.values())
-    ]
+    narrowing = (node for node in casts if node.output.dtype in reference.unrounded)
+    round_trips = {n.output for n in outcome.prepared.walk() if n.op in ROUND_TRIPS.values()}
+    unrounded = [node for node in narrowing if node.inputs[0] not in round_trips]
 
     def ask(runtime: Runtime) -> RuntimeResult:
         try:
@@ -45,8 +43,8 @@ def run_in_source_runtimes(
     return map(ask, source.runtimes)
 
 
-def _as_the_source_takes(outcome: Outcome, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """Its inputs, after `params`, `weights` and the casts of `inputs` have done their part."""
+def _as_the_source_takes(outcome: Outcome, inputs: Arrays) -> dict[str, np.ndarray]:
+    """Compute the source's inputs, after `params`, `weights` and the casts of `inputs`."""
     main = outcome.source.main
     both = [*main.outputs, *main.inputs]
     tapped = outcome.source.with_main(outputs=both, output_layout=(None,) * len(both))
@@ -57,17 +55,12 @@ def _as_the_source_takes(outcome: Outcome, inputs: Sequence[np.ndarray]) -> dict
         graph = builder.finish(prepared.main.inputs, prepared.main.outputs[len(main.outputs) :])
     start = Program({"main": graph}, [])
     arrays = Interpreter(start, OpaqueRunner(start)).run(inputs)
-    return {
-        value.name: dtypes.convert(x, "float32" if value.dtype in dtypes.HALVES else value.dtype)
-        for value, x in zip(main.inputs, arrays)
-    }
+    pairs = zip(main.inputs, arrays)
+    return {value.name: dtypes.convert(x, dtypes.accumulator(value.dtype)) for value, x in pairs}
 
 
 def _as_we_return(
-    outcome: Outcome,
-    reference: Interpreter,
-    inputs: Sequence[np.ndarray],
-    outputs: list[np.ndarray],
+    outcome: Outcome, reference: Interpreter, inputs: Arrays, outputs: list[np.ndarray]
 ) -> list[np.ndarray]:
     """The source's outputs, after the casts of `outputs`."""
     pairs = list(zip(outcome.prepared.main.outputs, outputs, strict=True))

@@ -1,6 +1,8 @@
 """The command's flags and their help. This imports neither TVM nor NumPy."""
 
 import argparse
+import contextlib
+import functools
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -43,19 +45,12 @@ def parser() -> argparse.ArgumentParser:
     command("demo", "legalize a small bfloat16 model that a plain rename to float16 breaks")
 
     compile = command("compile", "write a library that stock TVM loads, and print the report")
-    compile.add_argument(
-        "-o",
-        "--output",
-        metavar="LIB",
-        type=Path,
-        required=True,
-        help="the library to write. It is for this CPU; `--target llvm` gives a portable one",
-    )
+    library = "the library to write. It is for this CPU; `--target llvm` gives a portable one"
+    compile.add_argument("-o", "--output", metavar="LIB", type=Path, required=True, help=library)
 
     convert = command("convert", "write the model as ONNX in 16 bits, and print the report")
-    convert.add_argument(
-        "-o", "--output", metavar="ONNX", type=Path, required=True, help="the file to write"
-    )
+    file = "the file to write"
+    convert.add_argument("-o", "--output", metavar="ONNX", type=Path, required=True, help=file)
     convert.add_argument("--opset", metavar="N", type=int, help="the highest opset it may have")
 
     check = command("check", "compile, run, and compare with NumPy")
@@ -82,44 +77,26 @@ def as_flag(option: str, value: object) -> str:
 
 
 def _add_compile_options(group: Any) -> None:
-    group.add_argument(
+    flag, several = group.add_argument, functools.partial(_several, group)
+    flag(
         "--precision",
         choices=["mixed", "bfloat16", "float16"],
         help="float16 where it is safe, bfloat16 products, or float16 and nothing else "
         "(default: only bfloat16 is changed)",
     )
-    group.add_argument(
-        "--max-error", metavar="ERROR", type=float, help="the relative error allowed on the samples"
-    )
-    group.add_argument(
-        "--bf16",
-        choices=["float16", "float32", "keep"],
-        default="float16",
-        help="what bfloat16 becomes (default: float16, where that is safe)",
-    )
-    _several(group, "--samples", "FILE", f"feeds on which to observe ranges: {_FEEDS}")
-    _several(group, "--input-ranges", "NAME=LOW,HIGH", "bounds for proofs", _named(float))
-    group.add_argument(
-        "--unproven",
-        metavar="DTYPE",
-        default="float32",
-        help="of a tensor without a proof: float32 (the default), or float16 at a risk",
-    )
-    _several(group, "--keep-float32", "PATTERN", "names of tensors and ops that get float32")
-    group.add_argument(
-        "--keep-io", action="store_true", help="leave inputs and outputs their dtypes"
-    )
-    group.add_argument("--params", metavar="NPZ", type=Path, help="inputs to bind as constants")
+    flag("--max-error", metavar="ERROR", type=float, help="the relative error allowed on samples")
+    bf16 = "what bfloat16 becomes (default: float16, where that is safe)"
+    flag("--bf16", choices=["float16", "float32", "keep"], default="float16", help=bf16)
+    several("--samples", "FILE", f"feeds on which to observe ranges: {_FEEDS}")
+    several("--input-ranges", "NAME=LOW,HIGH", "bounds for proofs", _named(float))
+    unproven = "of a tensor without a proof: float32 (the default), or float16 at a risk"
+    flag("--unproven", metavar="DTYPE", default="float32", help=unproven)
+    several("--keep-float32", "PATTERN", "names of tensors and ops that get float32")
+    flag("--keep-io", action="store_true", help="leave inputs and outputs their dtypes")
+    flag("--params", metavar="NPZ", type=Path, help="inputs to bind as constants")
     for side in "inputs", "outputs":
-        _several(
-            group,
-            f"--{side}",
-            "[NAME=]DTYPE",
-            f"for all {side}, by position, or by name or pattern",
-        )
-    _several(
-        group, "--shapes", "NAME=D1,D2", "fix an input's shape, or a named dimension", _named(int)
-    )
+        several(f"--{side}", "[NAME=]DTYPE", f"for all {side}, by position, or by name or pattern")
+    several("--shapes", "NAME=D1,D2", "fix an input's shape, or a named dimension", _named(int))
 
 
 def _several(to: Any, flag: str, metavar: str, help: str, type: Callable[..., Any] = str) -> None:
@@ -129,11 +106,9 @@ def _several(to: Any, flag: str, metavar: str, help: str, type: Callable[..., An
 def _named(number: type) -> Callable[[str], tuple[str, tuple[float, ...]]]:
     def parse(text: str) -> tuple[str, tuple[float, ...]]:
         name, _, numbers = text.rpartition("=")
-        try:
+        with contextlib.suppress(ValueError):
             if name:
                 return name, tuple(map(number, numbers.strip("()[]").split(",")))
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"{text!r} is not a name, '=', and numbers with commas")
 
     return parse

@@ -2,7 +2,7 @@
 
 import contextlib
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..reporting.display import Displayed
 from ..reporting.page import page
 from . import feed_files
 from .demo import show_demo
-from .messages import progress, say
+from .messages import announced, say
 
 _PLAIN_OPTIONS = ("precision", "max_error", "bf16", "unproven", "keep_io", "target", "opset")
 _WHERE_IT_RUNS = {
@@ -44,7 +44,7 @@ def compile(arguments: Namespace) -> int:
     _require_destination(arguments.output, arguments)
     cpu.require_exportable(arguments.output, cpu.parse_target(arguments.target))
     model = _compile(*_read(arguments))
-    with progress(f"Writing {arguments.output}"):
+    with announced(f"Writing {arguments.output}"):
         model.export(arguments.output)
     if not arguments.target:
         say(
@@ -60,11 +60,9 @@ def convert(arguments: Namespace) -> int:
     options = _options(arguments)
     options["shapes"] = arguments.shapes and dict(arguments.shapes)
     if arguments.samples:
-        names = [
-            name for name in fed_names(arguments.model) if name not in (options["params"] or {})
-        ]
+        names = _unbound(fed_names(arguments.model), options)
         options["samples"] = feed_files.read(arguments.samples, names)
-    with progress(f"Converting {arguments.model}"):
+    with announced(f"Converting {arguments.model}"):
         _, report = to_onnx(arguments.model, arguments.output, return_report=True, **options)
     _show(report, arguments)
     precision = arguments.precision or ("bfloat16" if arguments.bf16 == "keep" else "mixed")
@@ -76,7 +74,7 @@ def check(arguments: Namespace) -> int:
     program, options = _read(arguments)
     prepared = prepare(program, Options(**options))
     if arguments.feeds:
-        all_feeds = list(feed_files.read(arguments.feeds, _input_names(program, options)))
+        all_feeds = list(feed_files.read(arguments.feeds, [v.name for v in prepared.main.inputs]))
         for number, feeds in enumerate(all_feeds, 1):  # before the long work
             try:
                 arrange(prepared.main.inputs, feeds, rounded=False)
@@ -87,7 +85,7 @@ def check(arguments: Namespace) -> int:
         shapes = ", ".join(f"{name!r} {array.shape}" for name, array in all_feeds[0].items())
         say(f"No --feeds were given, so these are seeded random ones: {shapes}.")
     model = _compile(program, options)
-    with progress("Checking against NumPy"):
+    with announced("Checking against NumPy"):
         checks = [model.check(x, rtol=arguments.rtol, atol=arguments.atol) for x in all_feeds]
     worst = max(checks, key=lambda c: (not c.ok, max(x.error for x in c.outputs.values())))
     if len(checks) > 1:
@@ -101,7 +99,7 @@ def explain(arguments: Namespace) -> int:
     if arguments.html:
         _require_destination(arguments.html, arguments)
     program, options = _read(arguments)
-    with progress("Finding the ranges"):
+    with announced("Finding the ranges"):
         report = compiler.explain(program, **options)
     if arguments.html:
         with replacing(arguments.html) as draft:
@@ -111,7 +109,7 @@ def explain(arguments: Namespace) -> int:
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
-    """Those of `compile` that do not depend on the model."""
+    """Collect the options of `compile` that do not depend on the model."""
     options = {
         **{key: value for key, value in vars(arguments).items() if key in _PLAIN_OPTIONS},
         "keep_float32": arguments.keep_float32 or (),
@@ -128,20 +126,21 @@ def _options(arguments: Namespace) -> dict[str, Any]:
 def _read(arguments: Namespace) -> tuple[Program, dict[str, Any]]:
     """The model, and the options of `compile`."""
     options = _options(arguments)
-    with progress(f"Reading {arguments.model}"):
+    with announced(f"Reading {arguments.model}"):
         program = sources.read(arguments.model, arguments.shapes and dict(arguments.shapes))
     if arguments.samples:
-        options["samples"] = feed_files.read(arguments.samples, _input_names(program, options))
+        names = _unbound((value.name for value in program.main.inputs), options)
+        options["samples"] = feed_files.read(arguments.samples, names)
     return program, options
 
 
 def _compile(program: Program, options: dict[str, Any]) -> Model:
-    with progress("Compiling"):
+    with announced("Compiling"):
         return compiler.compile(program, **options)
 
 
-def _input_names(program: Program, options: dict[str, Any]) -> list[str]:
-    return [v.name for v in program.main.inputs if v.name not in (options["params"] or {})]
+def _unbound(inputs: Iterable[str], options: dict[str, Any]) -> list[str]:
+    return [name for name in inputs if name not in (options["params"] or {})]
 
 
 def _spec(words: list[str] | None) -> Any:
@@ -157,7 +156,7 @@ def _spec(words: list[str] | None) -> Any:
 
 
 def _require_destination(path: Path, arguments: Namespace) -> None:
-    """Before the long work, and not after it."""
+    """Refuse a file that cannot or must not be written, before the long work."""
     require_folder(path)
     if path.exists() and any(file.exists() and path.samefile(file) for file in _read_by(arguments)):
         raise Error(f"can't write {path}: the command reads that file")

@@ -20,7 +20,7 @@ demo ({dtype}[4, 60] x) => ({dtype}[4, 10] scores) {{
 
 
 def small_model(dtype: str) -> onnx.ModelProto:
-    """The same numbers, under any dtype's name."""
+    """Build the model with the same numbers, under any dtype's name."""
     rng = np.random.default_rng(0)
     weights = {
         "fill": np.array(-1.0),
@@ -36,7 +36,7 @@ def small_model(dtype: str) -> onnx.ModelProto:
 
 
 def show_demo() -> bool:
-    """Whether the legalized model passes its check."""
+    """Print the demo, and return whether the legalized model passes its check."""
     feeds = {"x": np.random.default_rng(1).normal(scale=20, size=(4, 60))}
     source = small_model("bfloat16")
 

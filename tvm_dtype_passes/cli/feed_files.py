@@ -39,7 +39,7 @@ def read(words: Sequence[str], inputs: Sequence[str]) -> Iterator[Feeds]:
 
 
 def require_present(words: Sequence[str]) -> None:
-    """Samples are read late, and not at all for a model without bfloat16."""
+    """Refuse a missing file now. Samples are read late, or not at all without bfloat16."""
     for word in words:
         paths = _paths_meant(word)
         if not any(path.exists() for path in paths):
@@ -59,7 +59,7 @@ def files_in(words: Sequence[str]) -> Iterator[Path]:
 
 
 def _paths_meant(word: str) -> list[Path]:
-    """Whatever the inputs are called."""
+    """List the paths that `NAME=PATH` may mean, whatever the inputs are called."""
     parts = word.split("=")
     return [Path("=".join(parts[start:])).expanduser() for start in range(len(parts))]
 
@@ -84,7 +84,7 @@ def _input_of(path: Path, inputs: Sequence[str]) -> str:
 
 
 def _read_folder(folder: Path, inputs: Sequence[str]) -> Iterator[Feeds]:
-    """A test_data_set folder, one that holds several, or else one of .npz or .npy files."""
+    """Read a test_data_set folder, one that holds several, or else one of .npz or .npy files."""
     firsts = [*folder.glob("test_data_set_*/input_0.pb")] or [*folder.glob("input_0.pb")]
     if not firsts:
         files = sorted(folder.glob("*.npz")) or sorted(folder.glob("*.npy"))

@@ -15,7 +15,7 @@ def say(message: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(work: str) -> Iterator[None]:
+def announced(work: str) -> Iterator[None]:
     """Names the work, if it turns out to be long."""
     timer = threading.Timer(_PATIENCE, say, [f"{work} ..."])
     timer.start()

@@ -16,13 +16,13 @@ from .. import dtypes
 from ..errors import require
 from ..files import replacing
 from ..frontends.onnx.files import deserialized, load_model, load_tensor
-from ..frontends.onnx.graphs import Names, code_of, from_proto, graphs_of, to_proto, values_of
+from ..frontends.onnx.graphs import code_of, from_proto, graphs_of, to_proto, values_of
 from ..frontends.onnx.importer import import_model
 from ..frontends.onnx.opsets import with_opset
 from ..frontends.onnx.tracing import Trace
 from ..graph import dims
 from ..graph.builder import constant
-from ..graph.program import OBJECT, Program
+from ..graph.program import OBJECT, Names, Program
 
 _SMALL = 1024  # elements of a constant whose numbers ONNX's shape inference may need
 _MOST_BYTES = 2_000_000_000  # of the tensors in one protobuf, which ends at 2**31

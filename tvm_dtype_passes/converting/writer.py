@@ -13,7 +13,6 @@ from .. import dtypes
 from ..errors import Error
 from ..frontends.onnx.graphs import (
     DTYPE_ATTRIBUTES,
-    Names,
     code_of,
     graphs_of,
     subgraphs_of,
@@ -22,7 +21,7 @@ from ..frontends.onnx.graphs import (
 from ..frontends.onnx.schemas import NEWEST_OPSET, find_schema, formals
 from ..gc_pause import gc_paused
 from ..graph import dims
-from ..graph.program import OBJECT, Graph, Node, Program, Value
+from ..graph.program import OBJECT, Graph, Names, Node, Program, Value
 from ..graph.signatures import Trait
 from ..tvm_ir.writing import writable
 from .op_writers import WRITERS, Operand

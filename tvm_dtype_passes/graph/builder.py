@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -44,7 +45,7 @@ class Builder:
                 definers.setdefault(symbol, node)
         needed = {value.producer for value in outputs}
         for node in reversed(self.nodes):
-            if node in needed or not node.pure or node.has(Trait.GUARD):
+            if node in needed or not node.pure or node.has(Trait.ASSERTION):
                 needed.update([node, *(value.producer for value in node.uses())])
                 needed.update(definers.get(symbol) for symbol in symbols_of(node))
         nodes = [node for node in self.nodes if node in needed]
@@ -63,7 +64,7 @@ def current() -> Builder:
 
 
 def once(key: Hashable, make: Callable[[], T]) -> T:
-    """What `make` emits, or has emitted under this key where the current graph can see it."""
+    """Call `make`, unless the current graph can see what it has emitted under this key."""
     made = current().made
     if key not in made:
         made[key] = make()
@@ -94,11 +95,17 @@ def coming_from(source: Source | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stating_needs() -> Iterator[None]:
-    """Add a "require" node for each need that is stated meanwhile, unless there is one."""
+    """Add a "require" node for each constraint that is stated meanwhile, unless there is one."""
     with shape_constraints.collected() as found:
         yield
-    for need in found:
-        once(need["excess"], functools.partial(append, Node("require", [], [], need)))
+    for attrs in found:
+        once(attrs["excess"], functools.partial(append, Node("require", [], [], attrs)))
+
+
+# Constraints for code that is no shape rule. Each adds its own "require" node.
+require_at_most = stating_needs()(shape_constraints.at_most)
+require_equal = stating_needs()(shape_constraints.equal)
+require_broadcasts = stating_needs()(SHAPES["broadcast_to"])
 
 
 def constant(data: Any, dtype: str | None = None, name: str = "") -> Value:
@@ -113,20 +120,14 @@ def emit(name: str, *operands: Any, dtype: str | None = None, **attrs: Any) -> A
     that of the result, for ops that declare theirs.
     """
     signature = SIGNATURES[name]
-    roles = signature.roles(len(operands))
-    data = [
-        x
-        for x, role in zip(operands, roles)
-        if role is not Operand.INDEPENDENT and isinstance(x, Value)
-    ]
+    is_data = [role is not Operand.INDEPENDENT for role in signature.roles(len(operands))]
+    data = [x for x in itertools.compress(operands, is_data) if isinstance(x, Value)]
     if len({value.dtype for value in data}) > 1:
         raise Error(f"{name} needs operands of one dtype, not {' and '.join(map(repr, data))}")
     data_dtype = data[0].dtype if data else dtype
     inputs = [
-        x
-        if isinstance(x, Value)
-        else constant(x, None if role is Operand.INDEPENDENT else data_dtype)
-        for x, role in zip(operands, roles)
+        x if isinstance(x, Value) else constant(x, data_dtype if follows_data else None)
+        for x, follows_data in zip(operands, is_data)
     ]
     attrs = signature.defaults | attrs
     with stating_needs():

@@ -118,7 +118,7 @@ def _leading_bits(value: Value, count: int) -> Value:
 
 
 def _round_to_float32_off_ties(value: Value) -> Value:
-    """float64 to float32, so that rounding on to float16 gives what one rounding would.
+    """Round float64 to float32, so that rounding on to float16 gives what one rounding would.
 
     Two roundings differ from one only where the first lands on a tie of the second. A tie has
     twelve significant bits, so such a result is moved a step back towards the true value.
@@ -130,14 +130,14 @@ def _round_to_float32_off_ties(value: Value) -> Value:
 
 
 def in_float32(emit: Callable[..., Any]) -> Callable[..., Any]:
-    """For an op of several steps: compute 16-bit floats in float32, and round once at the end."""
+    """Make an op of several steps compute 16-bit floats in float32, and round once at the end."""
 
     def floats_as(dtype: str, items: Iterable[Any]) -> list[Any]:
-        return [cast(x, dtype) if _is_float(x) else x for x in items]
+        return [cast(x, dtype) if isinstance(x, Value) and x.is_float else x for x in items]
 
     @functools.wraps(emit)
     def widened(*operands: Any, **attributes: Any) -> Any:
-        given = [x.dtype for x in operands if _is_float(x)]
+        given = [x.dtype for x in operands if isinstance(x, Value) and x.is_float]
         if not given:
             return emit(*operands, **attributes)
         results = emit(*floats_as(dtypes.promote("float32", *given), operands), **attributes)
@@ -146,7 +146,3 @@ def in_float32(emit: Callable[..., Any]) -> Callable[..., Any]:
         return tuple(floats_as(given[0], results))
 
     return widened
-
-
-def _is_float(x: Any) -> bool:
-    return isinstance(x, Value) and dtypes.is_float(x.dtype)

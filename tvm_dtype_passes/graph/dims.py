@@ -51,7 +51,7 @@ def _expanded(dim: sympy.Expr) -> sympy.Expr:
 
 
 def _merged_floor(quotient: sympy.Expr) -> Dim:
-    """`(a // m + b) // n` is `(a + b * m) // (m * n)`, so a chain of strides is one division."""
+    """Make a chain of strides one division: `(a // m + b) // n` is `(a + b * m) // (m * n)`."""
     numerator, divisor = quotient.as_numer_denom()
     terms = sympy.Add.make_args(numerator)
     inner = [term for term in terms if isinstance(term, sympy.floor)]
@@ -67,7 +67,7 @@ def is_at_most(a: Dim, b: Dim) -> bool:
 
 
 def complexity(dim: Dim) -> int:
-    """That of its most deeply nested term. Sums and products of simple sizes stay simple."""
+    """Count the piecewise steps of the most deeply nested term. Sums and products add none."""
     parts = dim.atoms(sympy.Function) if isinstance(dim, sympy.Expr) else ()
     return max(map(size_bounds.complexity, parts), default=0)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ..errors import Error, require
-from . import dims, shape_constraints
-from .builder import append, constant, once, op, stating_needs
+from . import dims
+from .builder import append, constant, once, op, require_at_most, require_equal
 from .dims import Dim
 from .program import Node, Value
 
@@ -15,7 +15,7 @@ _MAX_COMPLEXITY = 8
 
 
 def reshape(x: Value, shape: Iterable[Dim]) -> Value:
-    """As `np.reshape`: one dimension may be -1."""
+    """Reshape as NumPy does: one dimension may be -1."""
     shape = tuple(map(dims.normal, shape))
     if -1 in shape:
         rest = dims.size(dim for dim in shape if dim != -1)
@@ -23,8 +23,7 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
             raise Error(f"cannot reshape {x} to {shape}")
         inferred = dims.normal(dims.size(x.shape) // rest)
         if not isinstance(inferred, int) and not inferred.is_polynomial():
-            with stating_needs():
-                shape_constraints.at_most(1, rest, "cannot reshape {} to {}", x.shape, shape)
+            require_at_most(1, rest, "cannot reshape {} to {}", x.shape, shape)
         shape = tuple(inferred if d == -1 else d for d in shape)
     if shape == x.shape:
         return x
@@ -34,12 +33,11 @@ def reshape(x: Value, shape: Iterable[Dim]) -> Value:
 
 
 def with_shape(x: Value, shape: Sequence[Dim]) -> Value:
-    """`x`, which must have these sizes, though its own may be written otherwise."""
+    """Require `x` to have these sizes, though its own may be written otherwise."""
     problem, shape = "a tensor of the shape {} must have the shape {}", tuple(shape)
     require(x.rank == len(shape), problem.format(x.shape, shape))
-    with stating_needs():
-        for own, wanted in zip(x.shape, shape):
-            shape_constraints.equal(own, wanted, problem, x.shape, shape)
+    for own, wanted in zip(x.shape, shape):
+        require_equal(own, wanted, problem, x.shape, shape)
     return reshape(x, shape)
 
 
@@ -60,7 +58,7 @@ def permute(x: Value, axes: Iterable[int]) -> Value:
 
 
 def slice_axis(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
-    """`count` elements along `axis`, from `start` on. They must exist."""
+    """Take `count` elements along `axis`, from `start` on. They must exist."""
     start, count = dims.normal(start), dims.normal(count)
     if (start, count, step) == (0, x.shape[axis], 1):
         return x
@@ -86,18 +84,17 @@ def coordinates(shape: Sequence[Dim], axis: int) -> Value:
     return along(positions(shape[axis]), [axis % len(shape)], len(shape))
 
 
-def measure(sizes: Value) -> tuple[Dim, ...]:
-    """Dimensions for the elements of an int64 vector that is known only at run time."""
+def bind_sizes(sizes: Value) -> tuple[Dim, ...]:
+    """Define symbols for the elements of an int64 vector that is known only at run time."""
     *symbols, lack = (dims.fresh() for _ in range(sizes.shape[0] + 1))
     below_zero = -op.min(sizes, axes=(0,), keepdims=True)
     op.bind(op.maximum(op.concat(sizes, below_zero, axis=0), 0), symbols=(*symbols, lack))
-    with stating_needs():
-        shape_constraints.at_most(lack, 0, "one of its sizes is -{}", lack)
+    require_at_most(lack, 0, "one of its sizes is -{}", lack)
     return tuple(symbols)
 
 
 def with_simple_sizes(x: Value) -> Value:
-    """`x`, with a symbol for each size that is deeply nested, as after a chain of slices.
+    """Give a symbol to each size of `x` that is deeply nested, as after a chain of slices.
 
     Each op may mention its operand's size several times, so the expressions would grow
     exponentially, for us and for TVM.
@@ -117,5 +114,5 @@ def with_simple_sizes(x: Value) -> Value:
 
 
 def from_start(indices: Value, size: Dim) -> Value:
-    """Indices that may count from the end, as int64 from 0 on. One outside `size` is an error."""
+    """Make negative indices count from the start, as int64. One outside `size` is an error."""
     return op.take(positions(size), indices, axis=0, mode="raise")

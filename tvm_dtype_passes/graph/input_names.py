@@ -7,7 +7,7 @@ from .program import Value
 
 
 def named_inputs(names: Collection[str], inputs: Iterable[Value]) -> dict[Value, str]:
-    """For each of one function's inputs that has one of the names, that name.
+    """Map the inputs of one function to the names that stand for them, where there is one.
 
     The parts of packed parameters are known only by the names of variables, which have no dots.
     """

@@ -29,9 +29,8 @@ def wanted_shapes(
             sizes[named[name]] = _size(name, given)
         elif name not in names:
             dimensions = f", and their dimensions {listing(named)}" if named else ""
-            raise bad_option(
-                "shapes", f"names {name!r}, but the inputs are {listing(names)}{dimensions}"
-            )
+            problem = f"names {name!r}, but the inputs are {listing(names)}{dimensions}"
+            raise bad_option("shapes", problem)
         else:
             wanted[name] = _shape(name, given)
     return wanted, sizes
@@ -42,7 +41,7 @@ def _is_size(dim: object) -> bool:
 
 
 def _size(name: str, given: Any) -> int:
-    """The command line can't tell a size from a shape, and gives a list of one."""
+    """Check one size. The command line can't tell that from a shape, and gives a list of one."""
     size = given[0] if isinstance(given, tuple | list) and len(given) == 1 else given
     if not _is_size(size):
         raise Error(f"the dimension {name!r} takes one size, not {given!r}")

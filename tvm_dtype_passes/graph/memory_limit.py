@@ -18,7 +18,7 @@ except AttributeError:  # on Windows, which itself refuses an allocation that it
 
 
 def require_fits_memory(value: Value, *, stored: bool = True) -> None:
-    """A symbolic size counts as 1. So does 0, since the other sizes still get multiplied."""
+    """Refuse a huge tensor. Symbolic sizes count as 1, as does 0: the rest are still multiplied."""
     if value.dtype not in dtypes.ALL:
         return
     elements = math.prod(dim for dim in value.shape if isinstance(dim, int) and dim)
@@ -32,7 +32,7 @@ def require_fits_memory(value: Value, *, stored: bool = True) -> None:
 
 
 def require_results_fit_memory(nodes: Iterable[Node]) -> None:
-    """What follows from constants is stored. Any other result may be fused away."""
+    """Refuse huge results. Those of constants are stored, and any other may be fused away."""
     for node in nodes:
         for value in node.outputs:
             require_fits_memory(value, stored=all(x.constant is not None for x in node.inputs))

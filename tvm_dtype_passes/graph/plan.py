@@ -70,9 +70,7 @@ class Plan:
     def rebuild(self, program: Program) -> Program:
         """Return a new program, which shares no node with the old one."""
         rewriter = _Rewriter(self, program)
-        functions = {
-            name: rewriter.function(name, graph) for name, graph in program.functions.items()
-        }
+        functions = {name: rewriter.function(name, g) for name, g in program.functions.items()}
         return name_values(dataclasses.replace(program, functions=functions))
 
 
@@ -107,11 +105,8 @@ class _Rewriter:
 
     def _unbound(self, trees: Tree) -> Tree:
         """The layout of the inputs that are left."""
-        left = (
-            tree
-            for tree in trees
-            if tree == () or any(v not in self.plan.bound for v in flatten(tree))
-        )
+        bound = self.plan.bound.keys()
+        left = (tree for tree in trees if tree == () or not bound >= set(flatten(tree)))
         return tuple(self._unbound(tree) if isinstance(tree, tuple) else None for tree in left)
 
     def _input(self, old: Value) -> Value:

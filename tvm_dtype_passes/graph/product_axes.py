@@ -7,7 +7,7 @@ _PLAIN_LAYOUTS = ((0, 1),) * 3
 
 
 def result_axes(node: Node, position: int) -> dict[int, int]:
-    """For each axis of an operand that the product does not sum over, that of the result."""
+    """Map each axis of an operand that the product does not sum over to that of the result."""
     if node.op != "matmul":
         orders = node.attrs["layouts"] or _PLAIN_LAYOUTS
         own = orders[position][position == 1 and node.op == "conv_transpose"]

@@ -173,7 +173,7 @@ class Node:
 
     @property
     def described(self) -> str:
-        """As the user knows it."""
+        """Name the node as the user knows it."""
         return "{} {!r}".format(*self.source) if self.source and self.source.name else repr(self)
 
     def has(self, traits: Trait) -> bool:
@@ -278,25 +278,22 @@ class Program:
         """The functions that users call. One that only makes a cache is not among them."""
 
         def is_entry(graph: Graph) -> bool:
-            return graph.is_public and any(
-                v.dtype != OBJECT for v in (*graph.inputs, *graph.outputs)
-            )
+            boundary = (*graph.inputs, *graph.outputs)
+            return graph.is_public and any(value.dtype != OBJECT for value in boundary)
 
+        main = ["main"] if "main" in self.functions else []
         found = [name for name in self.uncalled() if is_entry(self.functions[name])]
-        return (
-            list(dict.fromkeys(["main"] * ("main" in self.functions) + found))
-            or self.uncalled()[:1]
-        )
+        return list(dict.fromkeys(main + found)) or self.uncalled()[:1]
 
     def entry_graphs(self) -> list[Graph]:
         return [self.functions[name] for name in self.entries]
 
     def inputs(self) -> list[Value]:
-        """Those of all entries."""
+        """List the inputs of all entries."""
         return [value for graph in self.entry_graphs() for value in graph.inputs]
 
     def only(self, entry: str) -> Program:
-        """With one entry, and the functions that it calls."""
+        """Keep only one entry, and the functions that it calls."""
         names = [entry]
         for name in names:
             calls = (node for node in self.functions[name].walk() if node.op == "call")
@@ -405,18 +402,27 @@ def defined_symbols(node: Node) -> list[dims.Symbol]:
     return [*node.attrs["symbols"], *whole] if node.op == "bind" else whole
 
 
+class Names:
+    """Gives out names that are not taken."""
+
+    def __init__(self, taken: Iterable[str | None] = ()) -> None:
+        self._counts = dict.fromkeys(taken, 0)
+
+    def reserve(self, name: str) -> None:
+        self._counts.setdefault(name, 0)
+
+    def free(self, wanted: str) -> str:
+        name = wanted
+        while name in self._counts:
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._counts[name] = 0
+        return name
+
+
 def name_values(program: Program) -> Program:
     """Give every value a name of its own: one without is named after what it helps to compute."""
-    values = program.values()
-    taken: dict[str, int] = {}
-
-    def claim(name: str) -> str:
-        unique = name
-        while unique in taken:
-            taken[name] += 1
-            unique = f"{name}_{taken[name]}"
-        taken[unique] = 0
-        return unique
+    values, names = program.values(), Names()
 
     owners = {value: value.name for value in values if value.name}
     for node in reversed(list(program.walk())):
@@ -429,8 +435,8 @@ def name_values(program: Program) -> Program:
     kept = {value for value in program.inputs() if value.name} - inputs
     for value in sorted(values, key=lambda v: (not v.name, v not in inputs, v not in kept)):
         if value in kept:
-            taken.setdefault(value.name, 0)
+            names.reserve(value.name)
             continue
-        role = value.producer.op if value.producer else "constant"
-        value.name = claim(value.name or (f"{owners[value]}/{role}" if value in owners else role))
+        op = value.producer.op if value.producer else "constant"
+        value.name = names.free(value.name or (f"{owners[value]}/{op}" if value in owners else op))
     return program

@@ -1,4 +1,4 @@
-"""TVM's scatter finds the wrong rows where the indices cover only a corner of the data."""
+"""Flattens a scatter whose indices cover only a corner of the data, which TVM gets wrong."""
 
 from . import dims
 from .builder import op

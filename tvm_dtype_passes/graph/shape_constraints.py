@@ -1,6 +1,6 @@
 """What an op needs of its operands' sizes, such as that two of them are equal.
 
-A need that is known to fail is an `Error` at once. One that depends on symbolic sizes becomes a
+A constraint that is known to fail is an `Error` at once. One on symbolic sizes becomes a
 "require" node, which the interpreter and compiled code test before the op runs.
 """
 
@@ -16,15 +16,15 @@ from .dims import Dim
 
 # The attributes of a "require" node. `excess` must not be positive. `problem` says what is wrong
 # if it is, and has a `{}` for each of `shown`.
-Need: TypeAlias = dict[str, Any]
+Constraint: TypeAlias = dict[str, Any]
 
-_open: ContextVar[list[Need] | None] = ContextVar("needs", default=None)
+_open: ContextVar[list[Constraint] | None] = ContextVar("constraints", default=None)
 
 
 @contextlib.contextmanager
-def collected() -> Iterator[list[Need]]:
-    """The needs that are stated meanwhile, and that only a run can settle."""
-    found: list[Need] = []
+def collected() -> Iterator[list[Constraint]]:
+    """Collect the constraints that are stated meanwhile, and that only a run can settle."""
+    found: list[Constraint] = []
     token = _open.set(found)
     try:
         yield found
@@ -46,13 +46,13 @@ def equal(a: Dim, b: Dim, problem: str, *shown: Any) -> None:
 
 
 def stretches(size: Dim, full: Dim, problem: str, *shown: Any) -> None:
-    """As in broadcasting: `size` is 1, or `full` already."""
+    """Require that `size` broadcasts to `full`: it is 1, or `full` already."""
     if size not in (1, full):
         at_most(_nearer(size, full), 0, problem, *shown)
 
 
 def is_equality(excess: Dim, a: Dim, b: Dim) -> bool:
-    """Whether a need with this excess is that `a` equals `b`."""
+    """Whether a constraint with this excess is that `a` equals `b`."""
     return bool(excess == _distance(a, b))
 
 

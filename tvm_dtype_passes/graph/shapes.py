@@ -6,24 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import require
-from . import dims, shape_constraints
+from . import dims
 from .dims import Dim, Shape
+from .shape_constraints import at_most, equal, stretches
 from .signatures import Trait, ops_of, ops_with, signature
 
 
 def broadcast(*shapes: Shape, **_: Any) -> Shape:
-    result = []
+    result, problem = [], f"the shapes {' and '.join(['{}'] * len(shapes))} do not broadcast"
     for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         wanted = dict.fromkeys(size for size in sizes if size != 1)
         static = [size for size in wanted if isinstance(size, int)]
         size = functools.reduce(dims.maximum, static[:1] or wanted or [1])
         for own in wanted:
-            shape_constraints.stretches(
-                own,
-                size,
-                f"the shapes {' and '.join(['{}'] * len(shapes))} do not broadcast",
-                *shapes,
-            )
+            stretches(own, size, problem, *shapes)
         result.append(size)
     return tuple(result[::-1])
 
@@ -43,7 +39,7 @@ def _along(x: Shape, *_: Shape, axis: int, **__: Any) -> Shape:
 
 
 def _reshape(x: Shape, shape: Shape) -> Shape:
-    shape_constraints.equal(dims.size(x), dims.size(shape), "cannot reshape {} to {}", x, shape)
+    equal(dims.size(x), dims.size(shape), "cannot reshape {} to {}", x, shape)
     return shape
 
 
@@ -55,7 +51,7 @@ def _transpose(x: Shape, axes: tuple[int, ...]) -> Shape:
 def _broadcast_to(x: Shape, shape: Shape) -> Shape:
     require(len(x) <= len(shape), f"cannot broadcast {x} to {shape}")
     for size, full in zip(x[::-1], shape[::-1]):
-        shape_constraints.stretches(size, full, "cannot broadcast {} to {}", x, shape)
+        stretches(size, full, "cannot broadcast {} to {}", x, shape)
     return shape
 
 
@@ -65,7 +61,7 @@ def _concat(*parts: Shape, axis: int) -> Shape:
     for other in others:
         require(len(other) == len(first), problem.format(parts))
         for a, b in zip(first, other):
-            shape_constraints.equal(a, b, problem, parts)
+            equal(a, b, problem, parts)
     return _with(first, axis, sum(part[axis] for part in parts))
 
 
@@ -74,9 +70,7 @@ def _slice(x: Shape, axes: tuple[int, ...], starts: Shape, counts: Shape, steps:
         for end in start, start + (count - 1) * step:
             for excess in -end, end + 1 - x[axis]:  # a slice of nothing may lie anywhere
                 excess = dims.minimum(dims.normal(excess), count)
-                shape_constraints.at_most(
-                    excess, 0, "{} elements from {} on lie outside {}", count, start, x
-                )
+                at_most(excess, 0, "{} elements from {} on lie outside {}", count, start, x)
         x = _with(x, axis, count)
     return x
 
@@ -85,9 +79,7 @@ def _pad(x: Shape, _: Shape, widths: tuple[Shape, ...], mode: str) -> Shape:
     require(len(widths) == len(x), f"the pad widths {widths} do not suit the shape {x}")
     for size, pair in zip(x, widths) if mode != "constant" else ():
         is_padded = dims.minimum(dims.normal(sum(pair)), 1)
-        shape_constraints.at_most(
-            is_padded, size, f"cannot pad {{}} in the mode {mode}, as it is empty", x
-        )
+        at_most(is_padded, size, f"cannot pad {{}} in the mode {mode}, as it is empty", x)
     return tuple(size + before + after for size, (before, after) in zip(x, widths))
 
 
@@ -98,14 +90,12 @@ def _reduce(x: Shape, *_: Shape, axes: tuple[int, ...], keepdims: bool, **__: An
 
 
 def _position(x: Shape, axes: tuple[int, ...], keepdims: bool, last: bool) -> Shape:
-    shape_constraints.at_most(
-        1, dims.size(x[axis] for axis in axes), "the shape {} has no elements to choose", x
-    )
+    at_most(1, dims.size(x[axis] for axis in axes), "the shape {} has no elements to choose", x)
     return _reduce(x, axes=axes, keepdims=keepdims)
 
 
 def _topk(x: Shape, k: Dim, axis: int, largest: bool) -> Shape:
-    shape_constraints.at_most(k, x[axis], "cannot take the top {} of the shape {}", k, x)
+    at_most(k, x[axis], "cannot take the top {} of the shape {}", k, x)
     return _with(x, axis, k)
 
 
@@ -113,22 +103,18 @@ def _by_elements(x: Shape, indices: Shape, *updates: Shape, axis: int, **_: Any)
     problem = "indices of the shape {} do not suit the shape {}"
     require(len(indices) == len(x), problem.format(indices, x))
     for count, size in zip(_with(indices, axis, 0), x):
-        shape_constraints.at_most(count, size, problem, indices, x)
+        at_most(count, size, problem, indices, x)
     for count, size in zip(indices, *updates) if updates else ():
-        shape_constraints.at_most(count, size, problem, indices, *updates)
+        at_most(count, size, problem, indices, *updates)
     return x if updates else indices
 
 
 def _per_channel(x: Shape, *vectors: Shape, along: tuple[int, ...], **attrs: Any) -> Shape:
     for vector in vectors:
         for size, axis in zip(vector, along):
-            shape_constraints.stretches(
-                size, x[axis], "parameters of the shape {} do not suit {}", vector, x
-            )
+            stretches(size, x[axis], "parameters of the shape {} do not suit {}", vector, x)
     if groups := attrs.get("groups"):
-        shape_constraints.at_most(
-            x[along[0]] % groups, 0, "the shape {} has no {} groups", x, groups
-        )
+        at_most(x[along[0]] % groups, 0, "the shape {} has no {} groups", x, groups)
     return x
 
 
@@ -142,7 +128,7 @@ def _matmul(a: Shape, b: Shape, transpose_a: bool, transpose_b: bool) -> Shape:
     require(bool(a and b), "matmul takes no scalars")
     a = (*a[:-2], a[-1], a[-2]) if transpose_a else a
     b = (*b[:-2], b[-1], b[-2]) if transpose_b else b
-    shape_constraints.equal(a[-1], b[-2:][0], "cannot multiply the shapes {} and {}", a, b)
+    equal(a[-1], b[-2:][0], "cannot multiply the shapes {} and {}", a, b)
     return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
 
 
@@ -166,18 +152,16 @@ def _pool(
 def _conv(x: Shape, weight: Shape, groups: int, layouts: None, **sliding: Any) -> Shape:
     problem = f"the weights {{}} do not suit the shape {{}} in {groups} groups"
     require(groups > 0 and weight[0] % groups == 0, problem.format(weight, x))
-    shape_constraints.equal(x[1], weight[1] * groups, problem, weight, x)
+    equal(x[1], weight[1] * groups, problem, weight, x)
     counts = window_counts(x, weight[2:], **sliding)
     for count in counts:
-        shape_constraints.at_most(
-            1, count, "a window of {} does not fit the shape {}", weight[2:], x
-        )
+        at_most(1, count, "a window of {} does not fit the shape {}", weight[2:], x)
     return (x[0], weight[0], *counts)
 
 
 def _conv_transpose(x: Shape, weight: Shape, groups: int, **attrs: Any) -> Shape:
-    shape_constraints.equal(x[1], weight[0], "the weights {} do not suit the shape {}", weight, x)
-    shape_constraints.at_most(1, dims.size(x[2:]), "the shape {} has no positions", x)
+    equal(x[1], weight[0], "the weights {} do not suit the shape {}", weight, x)
+    at_most(1, dims.size(x[2:]), "the shape {} has no positions", x)
     parts = (attrs[key] for key in ("strides", "dilation", "padding", "output_padding"))
     spatial = (
         (size - 1) * stride + gap * (extent - 1) + 1 - sum(pads) + extra
@@ -217,7 +201,7 @@ SHAPES: dict[str, Callable[..., Shape]] = {
 
 
 def state_needs_of(op: str, operands: list[Shape], result: Shape, attrs: dict[str, Any]) -> None:
-    """The same for a call that was read, which has its shape and may have any layout."""
+    """State the constraints of a call that was read, with its own shape and any layout."""
     if orders := attrs.get("layouts") or (attrs.get("layout") and [attrs["layout"]]):
         operands = [tuple(shape[axis] for axis in order) for shape, order in zip(operands, orders)]
     if signature(op).traits & Trait.RESHAPE:
@@ -227,4 +211,4 @@ def state_needs_of(op: str, operands: list[Shape], result: Shape, attrs: dict[st
     elif op in SHAPES and attrs.get("axis", 0) is not None and not attrs.get("overhang"):
         SHAPES[op](*operands, **attrs)
     for size in result:
-        shape_constraints.at_most(0, size, f"{op} would have the shape {{}}", result)
+        at_most(0, size, f"{op} would have the shape {{}}", result)

@@ -29,10 +29,9 @@ class Trait(enum.Flag):
     RESHAPE = enum.auto()  # it keeps every element, in order
     INDEXED = enum.auto()  # its second operand holds indices
     POSITION = enum.auto()  # its last result holds positions
-    GUARD = enum.auto()  # it may stop the model, so it stays though nothing uses its result
+    ASSERTION = enum.auto()  # it may stop the model, so it stays though nothing uses its result
     CACHE = enum.auto()  # it works on a cache that takes any dtype, but only one
     LOSES_NAN = enum.auto()  # TVM's op of this name may turn a NaN into a number
-    CANCELS = enum.auto()  # its result may be far smaller than the numbers that it comes from
     PERIODIC = enum.auto()  # its result hangs on the last bits of a large operand
     QUANTIZES = enum.auto()  # it goes between real numbers and the integers that stand for them
     ADDS_UP = enum.auto()  # a result holds the sum of many elements of its operand
@@ -73,7 +72,8 @@ class Scaling(enum.Enum):
 
 @dataclass(frozen=True)
 class Signature:
-    """
+    """One row of the table.
+
     kind: "elementwise"; "move", whose result consists of its data operands' elements;
         "reduce", which combines many elements; "product"; "create"; or "control".
     operands: the role of each, of which the last repeats.
@@ -108,7 +108,7 @@ SIGNATURES: dict[str, Signature] = {}
 
 
 def _row(names: str, kind: str, traits: Trait = Trait.NONE, *rest: Any, **fields: Any) -> None:
-    """Keywords that are no field of a signature are the defaults of attributes."""
+    """Add ops to the table. Keywords that are no field are the defaults of attributes."""
     known = {key: fields.pop(key) for key in ("gain", "domain", "pole") if key in fields}
     row = Signature(kind, traits, *rest, defaults=fields, **known)  # type: ignore[misc]
     SIGNATURES.update(dict.fromkeys(names.split(), row))
@@ -146,15 +146,14 @@ _row("relu", "elementwise", _MOVES | T.MONOTONE | T.LOSES_NAN | T.ACTIVATION, ga
 _row("maximum minimum", "elementwise", _MOVES | T.LOSES_NAN, gain=1)
 _row("clip", "elementwise", _MOVES | T.LOSES_NAN | T.ACTIVATION, _DATA + _FILL, gain=1)
 _row("add", "elementwise", T.SUM | T.ROUNDS_ONCE, gain=1)
-_row("subtract", "elementwise", T.SUM | T.ROUNDS_ONCE | T.CANCELS, gain=1)
+_row("subtract", "elementwise", T.SUM | T.ROUNDS_ONCE, gain=1)
 _row("bias_add", "elementwise", T.SUM | T.ROUNDS_ONCE | T.KEEPS_UNIT, gain=1)
 _row("multiply square prelu", "elementwise", T.ROUNDS_ONCE)
 _row("divide", "elementwise", T.DIVISION | T.ROUNDS_ONCE, pole=1)
 _row("floor_divide mod floor_mod", "elementwise", T.DIVISION | T.PERIODIC, pole=1)
 _row("power", "elementwise", pole=0)
-_COMPARES = T.COMPARISON | T.STEP | T.ROUNDS_ONCE
 _COMPARISONS = "equal not_equal less less_equal greater greater_equal"
-_row(_COMPARISONS, "elementwise", _COMPARES, _DATA, _BOOL)
+_row(_COMPARISONS, "elementwise", T.COMPARISON | T.STEP | T.ROUNDS_ONCE, _DATA, _BOOL)
 _row("isnan isinf isfinite", "elementwise", T.TEST | T.ROUNDS_ONCE, _DATA, _BOOL)
 _row("logical_not logical_and logical_or logical_xor", "elementwise", T.LOGIC)
 _row("bitwise_not bitwise_and bitwise_or bitwise_xor left_shift right_shift", "elementwise", T.BITS)
@@ -162,7 +161,7 @@ _row("cast", "elementwise", T.KEEPS_UNIT, _INDEPENDENT, _DECLARED, gain=1)
 # Without an axis, the scale and the zero point broadcast.
 _row("quantize", "elementwise", T.QUANTIZES, _INDEPENDENT, _DECLARED, axis=None, division="float32")
 _row("dequantize", "elementwise", T.QUANTIZES, _INDEPENDENT, _DECLARED, axis=None)
-_row("batch_norm", "elementwise", T.FRACTIONAL | T.CANCELS, _DATA, ("data",) * 3, pole=4)
+_row("batch_norm", "elementwise", T.FRACTIONAL, _DATA, ("data",) * 3, pole=4)
 
 # A barrier is an identity that TVM does not fuse across.
 _row("identity barrier reshape squeeze expand_dims", "move", _MOVES | T.VIEW | T.RESHAPE, gain=1)
@@ -195,7 +194,7 @@ _row("topk", "reduce", T.SORT | T.POSITION, _DATA, ("data", "declared"), largest
 _SOFTMAX = T.SOFTMAX | T.FRACTIONAL | T.EXPONENTIAL | T.SAME_SHAPE | T.ADDS_UP
 _row("softmax", "reduce", _SOFTMAX | T.PROBABILITY)
 _row("log_softmax", "reduce", _SOFTMAX)
-_NORM = T.NORM | T.FRACTIONAL | T.SAME_SHAPE | T.ADDS_UP | T.CANCELS
+_NORM = T.NORM | T.FRACTIONAL | T.SAME_SHAPE | T.ADDS_UP
 _row("layer_norm rms_norm", "reduce", _NORM, groups=None, center=True, scale=True)
 _row("instance_norm group_norm", "reduce", _NORM, groups=None, center=True, scale=True)
 _AVERAGES = T.POOL | T.FRACTIONAL | T.ADDS_UP
@@ -204,9 +203,7 @@ _row("avg_pool", "reduce", _AVERAGES, gain=1, layout=None, overhang=None, count_
 _row("adaptive_max_pool", "reduce", T.POOL | T.EXACT, gain=1)
 _row("adaptive_avg_pool", "reduce", _AVERAGES, gain=1)
 _row("resize", "reduce", T.POOL, _DATA + _INDEPENDENT, _DECLARED)  # TVM's own
-_row(
-    "interpolate", "reduce", T.POOL, _DATA + _INDEPENDENT
-)  # by indices and weights for each of its axes
+_row("interpolate", "reduce", T.POOL, _DATA + _INDEPENDENT)  # by indices and weights for each axis
 
 _row("matmul", "product", T.ACCUMULATES, _DATA, _DECLARED, transpose_a=False, transpose_b=False)
 _row("conv conv_transpose", "product", T.ACCUMULATES, _DATA, _DECLARED, groups=1, layouts=None)
@@ -216,9 +213,9 @@ _row("one_hot", "create", T.NONE, _INDEPENDENT + _FILL, _DECLARED)
 _row("arange", "create", T.NONE, _INDEPENDENT, _DECLARED, start=0, step=1)
 _row("eye", "create", T.WHOLE, _INDEPENDENT, _DECLARED)
 _row("size shape_of", "create", T.NONE, _INDEPENDENT, _DECLARED)
-# "require" tests a need of `shape_constraints.py`, and "guard" is the kernel that tests several.
-_row("require", "control", T.GUARD, _INDEPENDENT, ())
-_row("guard", "control", T.GUARD, _INDEPENDENT, _BOOL)
+# "require" tests one of `shape_constraints.py`, and "guard" is the kernel that tests several.
+_row("require", "control", T.ASSERTION, _INDEPENDENT, ())
+_row("guard", "control", T.ASSERTION, _INDEPENDENT, _BOOL)
 # It tests indices against a size, and counts them from the start.
 _row("require_indices", "elementwise", T.NONE)
 # It hands on an input whose numbers lie from `low` to `high`. Only the back end has it.
@@ -245,7 +242,7 @@ def _scaling(names: str, *scaling: Scaling, degree: float = 1) -> None:
 S = Scaling
 _scaling(" ".join(name for name, row in SIGNATURES.items() if row.kind == "move"), S.SHARED)
 _scaling("add subtract bias_add negative abs relu leaky_relu maximum minimum clip cast", S.SHARED)
-_scaling("equal not_equal less less_equal greater greater_equal full one_hot", S.SHARED)
+_scaling(f"{_COMPARISONS} full one_hot", S.SHARED)
 _scaling("sum mean max min std cumsum sort topk scatter_elements", S.SHARED)
 _scaling("max_pool avg_pool adaptive_max_pool adaptive_avg_pool", S.SHARED)
 _scaling("prelu resize interpolate", S.SHARED, S.NONE)

@@ -20,7 +20,7 @@ _cached = functools.lru_cache(2**14)
 
 
 class _Extreme(sympy.Function):
-    """Its arguments are whole numbers, in a fixed order, and none is known to be needless."""
+    """A minimum or maximum of whole numbers, in a fixed order, with none known to be needless."""
 
     is_integer = True
     sign: int  # 1 if the largest argument wins, and -1 if the smallest does

@@ -18,11 +18,11 @@ _LARGE_CONSTANT = 2**16
 
 
 class _SpillFile(mmap.mmap):
-    """Of a file that has no name, and so ends with the last array that lies in it."""
+    """A mapping of a file that has no name, and so ends with the last array that lies in it."""
 
 
 def spill(program: Program) -> None:
-    """Its constants keep their numbers. Where the disk is short of space, they stay in memory."""
+    """Move a large program's constants to a file, unless the disk is short of space."""
     values = list(filter(_is_movable, program.values()))
     size = sum(value.array().nbytes for value in values)
     if size < _LARGE_MODEL:

@@ -13,7 +13,7 @@ _MOST_ELEMENTS = 2**27  # of a result that outgrows its operands: 1 GB in the in
 
 
 class Constants:
-    """`value in constants` says whether `constants[value]` has its array.
+    """Maps each value that follows from constants to its array.
 
     with_weights: count the parameters whose values are known, as a proof may and a rewrite may not.
     """
@@ -22,13 +22,8 @@ class Constants:
         self._with_weights = with_weights
         self._order: dict[Node, int] = {}
         for node in program.walk():
-            if (
-                node.op in KERNELS
-                and node.outputs
-                and all(v in self for v in node.inputs)
-                and not symbols_of(node)
-                and not _is_huge(node)
-            ):
+            is_known = node.op in KERNELS and node.outputs and all(v in self for v in node.inputs)
+            if is_known and not symbols_of(node) and not _is_huge(node):
                 self._order[node] = len(self._order)
 
     def __contains__(self, value: Value) -> bool:
@@ -50,7 +45,7 @@ class Constants:
 
 
 def _is_huge(node: Node) -> bool:
-    """A few bytes of a file can ask for such a table. It is left for the compiled model."""
+    """Whether a result is left for the compiled model. A few bytes of a file can ask for it."""
 
     def elements(value: Value) -> int:
         return math.prod(dim for dim in value.shape if isinstance(dim, int))

@@ -22,11 +22,10 @@ def _padded(x: Array, padding: Any, fill: Any = 0) -> Array:
 def _taps(x: Array, window: Sizes, strides: Sizes, dilation: Sizes) -> Iterator[tuple[Any, Array]]:
     """Each position in the window, and a view of what it meets as the window slides."""
     for offsets in np.ndindex(*window):
+        axes = zip(offsets, x.shape[2:], window, strides, dilation)
         index = (
             slice(offset * gap, max(size - (extent - 1 - offset) * gap, 0), stride)
-            for offset, size, extent, stride, gap in zip(
-                offsets, x.shape[2:], window, strides, dilation
-            )
+            for offset, size, extent, stride, gap in axes
         )
         yield offsets, x[:, :, *index]
 
@@ -47,9 +46,8 @@ def _conv(x: Array, weight: Array, padding: Any, groups: int, **sliding: Sizes) 
 def _conv_transpose(x: Array, weight: Array, groups: int, **attrs: Any) -> Array:
     window, strides, dilation = weight.shape[2:], attrs["strides"], attrs["dilation"]
     grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    sizes = [
-        (n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(x.shape[2:], strides, window, dilation)
-    ]
+    axes = zip(x.shape[2:], strides, window, dilation)
+    sizes = [(size - 1) * stride + (extent - 1) * gap + 1 for size, stride, extent, gap in axes]
     result = np.zeros((len(x), weight.shape[1] * groups, *sizes), x.dtype)
     for offsets, reached in _taps(result, window, strides, dilation):
         reached += _mix_channels(x, grouped[(..., *offsets)])
@@ -69,34 +67,34 @@ def _max_pool(x: Array, **attrs: Any) -> Array:
 
 
 def _avg_pool(x: Array, count_padding: bool, padding: Any, **attrs: Any) -> Array:
-    total = _summable(_pooled(x, 0, padding, **attrs)).sum(0)
+    total = summable(_pooled(x, 0, padding, **attrs)).sum(0)
     present = _padded(np.ones((1, 1, *x.shape[2:]), "int64"), padding, count_padding)
     count = _pooled(present, 0, [(0, 0)] * len(padding), **attrs).sum(0)
-    return _share(total, np.maximum(count, 1))
+    return average(total, np.maximum(count, 1))
 
 
-def _summable(x: Array) -> Array:
+def summable(x: Array) -> Array:
     return x if x.dtype.kind == "f" else x.astype(object)  # Python's integers do not overflow
 
 
-def _share(total: Array, count: Array) -> Array:
+def average(total: Array, count: Array | int) -> Array:
+    """Divide a sum by its number of terms. A sum of integers is truncated."""
     if total.dtype != object:
         return total / count
-    return np.where(total < 0, -(-total // count.astype(object)), total // count.astype(object))
+    divisor = np.asarray(count).astype(object)
+    return np.where(total < 0, -(-total // divisor), total // divisor)
 
 
 def _adaptive_avg_pool(x: Array, **attrs: Sizes) -> Array:
     total = _adaptive(lambda x, axis: x.sum(axis, keepdims=True).squeeze(axis))
-    return _share(total(_summable(x), **attrs), total(np.ones(x.shape, "int64"), **attrs))
+    return average(total(summable(x), **attrs), total(np.ones(x.shape, "int64"), **attrs))
 
 
 def _adaptive(reduce: Callable[..., Array]) -> Callable[..., Array]:
     def kernel(x: Array, axes: Sizes, sizes: Sizes) -> Array:
         for axis, count in zip(axes, sizes):
-            length = x.shape[axis]
-            spans = (
-                range(i * length // count, -(-(i + 1) * length // count)) for i in range(count)
-            )
+            size = x.shape[axis]
+            spans = (range(i * size // count, -(-(i + 1) * size // count)) for i in range(count))
             x = np.stack([reduce(x.take(span, axis), axis) for span in spans], axis)
         return x
 
@@ -104,10 +102,8 @@ def _adaptive(reduce: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _in_layouts(kernel: Callable[..., Array]) -> Callable[..., Array]:
-    def transposed(
-        *operands: Array, layout: Any = None, layouts: Any = None, **attrs: Any
-    ) -> Array:
-        orders = layouts or [layout or range(operands[0].ndim)] * 3
+    def transposed(*operands: Array, layouts: Any = None, **attrs: Any) -> Array:
+        orders = layouts or [attrs.pop("layout", None) or range(operands[0].ndim)] * 3
         result = kernel(*(x.transpose(*order) for x, order in zip(operands, orders)), **attrs)
         return result.transpose(np.argsort(orders[-1]))
 

@@ -22,7 +22,7 @@ _NO_LOGIC = ("negative", "sign", "subtract")  # NumPy refuses them on bool
 
 @dataclass
 class Interpreter:
-    """Floats are computed in float64, and only the model's own casts round them.
+    """Runs a program. Floats are computed in float64, and only the model's own casts round them.
 
     run_opaque: computes a node that has no kernel, given its operands and the symbols' sizes.
     observe: sees each input and result, and may return an array to go on with in its place.
@@ -47,7 +47,7 @@ class Interpreter:
         return list(map(dtypes.widen, self.run_unwidened(inputs)))
 
     def run_unwidened(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """A result that was only moved keeps its dtype, and may be a view."""
+        """Run, but let a result that was only moved keep its dtype. It may be a view."""
         frames = [self._call(self.program.functions[self.entry or self.program.entry], inputs)]
         results: Any = None
         with np.errstate(all="ignore"):
@@ -148,12 +148,12 @@ def _is_a_step(node: Node) -> bool:
 
 
 def _as_float32_holds_it(array: np.ndarray, value: Value) -> np.ndarray:
-    """So that T5's int(log(2) / log(16) * 8) is 2, as it is in float32, and not 1."""
+    """Round to float32, so that T5's int(log(2) / log(16) * 8) is 2, as there, and not 1."""
     return dtypes.convert(array, "float32") if value.dtype == "float32" else array
 
 
 def _with_scores_absorbed(array: np.ndarray) -> np.ndarray:
-    """A mask's -1e9 swallows the score that is added to it, in every float but float64."""
+    """Let a mask's -1e9 swallow the score that is added to it, as in every float but float64."""
     return np.where(array < -1e6, dtypes.convert(array, "float32"), array)
 
 
@@ -164,7 +164,7 @@ def _as_kind_of(array: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def _last_uses(graph: Graph) -> dict[Node, list[Value]]:
-    """For each node, the graph's own values that nothing after it needs."""
+    """Find, for each node, the graph's own values that nothing after it needs."""
     last = {value: node for node in graph.nodes for value in node.outputs}
     own = {*last, *graph.fed}
     last.update((value, node) for node in graph.nodes for value in node.uses() if value in own)

@@ -17,7 +17,7 @@ Axes: TypeAlias = tuple[int, ...]
 
 
 def _for_arrays(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    """`np.vectorize` would keep a Python object for each element."""
+    """Apply a function to each element. `np.vectorize` would keep a Python object for each."""
 
     def apply(x: Array) -> Array:
         numbers: Any = np.ravel(x).astype("float64", copy=False).data
@@ -69,9 +69,8 @@ def _slice(x: Array, axes: Axes, starts: Axes, counts: Axes, steps: Axes) -> Arr
 
 
 def _take(x: Array, indices: Array, axis: int, mode: Any) -> Array:
-    indices = (np.minimum(indices, 2**63 - 1) if indices.dtype == "uint64" else indices).astype(
-        "int64"
-    )
+    indices = np.minimum(indices, 2**63 - 1) if indices.dtype == "uint64" else indices
+    indices = indices.astype("int64")
     size = x.size if axis is None else x.shape[axis]
     if mode == "raise" and (outside := indices[(indices < -size) | (indices >= size)]).size:
         raise Error(f"the index {outside[0]} lies outside a size of {size}")
@@ -108,11 +107,9 @@ def _pad(x: Array, value: Array, widths: tuple[Axes, ...], mode: Any) -> Array:
 
 
 def _mean(x: Array, axes: Axes, keepdims: bool) -> Array:
-    count = math.prod(x.shape[axis] for axis in axes)
-    if _is_float(x):
-        return x.sum(axes, keepdims=keepdims) / count
-    total = np.asarray(x.astype(object).sum(axes, keepdims=keepdims), object)
-    return np.where(total < 0, -(-total // count), total // count)
+    terms = convolution_kernels.summable(x)
+    total = np.asarray(terms.sum(axes, keepdims=keepdims), terms.dtype)
+    return convolution_kernels.average(total, math.prod(x.shape[axis] for axis in axes))
 
 
 def _variance(
@@ -157,7 +154,7 @@ def _scan(function: Callable[..., Array], identity: int) -> Callable[..., Array]
 
 
 def _argsort(x: Array, axis: int, descending: bool) -> Array:
-    """Equal elements keep their order, in either direction."""
+    """Sort stably: equal elements keep their order, in either direction."""
     if descending:
         return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, "stable"), axis)
     return np.argsort(x, axis, "stable")
@@ -188,18 +185,10 @@ def _affine(
     return x + _along(beta, along, x.ndim) if center and beta is not None else x
 
 
-def _norm(
-    x: Array,
-    gamma: Array,
-    beta: Array | None = None,
-    *,
-    axes: Axes,
-    groups: int | None,
-    **attrs: Any,
-) -> Array:
+def _norm(x: Array, gamma: Array, beta: Array | None = None, *, axes: Axes, **attrs: Any) -> Array:
     """Normalize over `axes`, then scale and shift `along` others. An RMS norm has no beta."""
     y = x
-    if groups:
+    if groups := attrs.pop("groups"):
         (channels,) = attrs["along"]
         y = x.reshape(*x.shape[:channels], groups, -1, *x.shape[channels + 1 :])
         axes = (channels + 1, *(axis + (axis > channels) for axis in axes))
@@ -243,8 +232,8 @@ def _one_hot(indices: Array, on: Array, off: Array, depth: int, axis: int) -> Ar
     return np.moveaxis(hot, -1, axis)
 
 
-def _require(**need: Any) -> tuple[()]:
-    shape_constraints.test(**need)
+def _require(**constraint: Any) -> tuple[()]:
+    shape_constraints.test(**constraint)
     return ()
 
 

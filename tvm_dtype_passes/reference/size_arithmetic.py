@@ -71,7 +71,7 @@ def _choose(condition: bool | None, a: Dim | None, b: Dim | None) -> Dim | None:
 
 
 def _is_at_most(a: Dim, b: Dim) -> bool | None:
-    """None where it depends on the sizes."""
+    """Whether `a <= b`, or None where that depends on the sizes."""
     return True if dims.is_at_most(a, b) else False if dims.is_at_most(b + 1, a) else None
 
 
@@ -86,7 +86,7 @@ def _by_nonzero(rule: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | N
 
 
 def _truncated(rule: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
-    """A division that rounds down also rounds towards zero, where nothing is negative."""
+    """Follow a truncating division where nothing is negative, so that it is one that floors."""
     return lambda a, b: rule(a, b) if is_nonnegative(a) and is_nonnegative(b - 1) else None
 
 

@@ -36,11 +36,10 @@ def plot(tensors: Sequence[Tensor]) -> Any:
     axes.set(xlabel="tensors, in the order of the graph", ylabel=f"range, cut off at ±{_EDGE:.0e}")
     axes.set_yticks([0, *(sign * size for size in (1e2, 1e4, 1e6) for sign in (1, -1))])
     for sign in 1, -1:
-        axes.axhspan(sign * FLOAT16.largest, sign * 2 * _EDGE, color="#d7191c", alpha=0.07)
+        limit = sign * FLOAT16.largest
+        axes.axhspan(limit, sign * 2 * _EDGE, color="#d7191c", alpha=0.07)
         label = f"float16's limit, ±{FLOAT16.largest:.0f}" if sign > 0 else None
-        axes.axhline(
-            sign * FLOAT16.largest, color="black", linewidth=1, linestyle="--", label=label
-        )
+        axes.axhline(limit, color="black", linewidth=1, linestyle="--", label=label)
 
     width = np.clip(500 / max(len(tensors), 1), 0.5, 8)
     for kind, colour in _COLOURS.items():
@@ -51,9 +50,8 @@ def plot(tensors: Sequence[Tensor]) -> Any:
             axes.vlines(places, low, high, colour, label=label, capstyle="round", **style)
     if places := [i for i, t in enumerate(tensors) if t.scale != 1]:
         peaks = [min(tensors[i].range.peak / tensors[i].scale, _EDGE) for i in places]
-        axes.plot(
-            places, peaks, ".", color="black", label=f"as held, under a scale ({len(places)})"
-        )
+        label = f"as held, under a scale ({len(places)})"
+        axes.plot(places, peaks, ".", color="black", label=label)
     _name_first_overflow(axes, tensors)
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
     return figure

@@ -94,9 +94,8 @@ class Report(Displayed):
             sizes = f"The weights go from {decimal(before)} to {decimal(after)}"
             lines.append(f"{sizes}, and {_percent(share)} of their floats have 16 bits.")
         if total:
-            lines.append(
-                f"Of {total} activations, {narrow} have 16 bits ({_percent(narrow / total)})."
-            )
+            percent = _percent(narrow / total)
+            lines.append(f"Of {total} activations, {narrow} have 16 bits ({percent}).")
         if self.products:
             fed = [product.operands for product in self.products if product.operands != "float32"]
             dtype = fed[0] if fed else "16-bit"
@@ -122,21 +121,18 @@ class Report(Displayed):
         if self.narrowable:
             lines.append(
                 f"On these samples {option_text('unproven', 'float16')} would narrow "
-                f"{self.narrowable} "
-                "more tensors, at the risk of a wrong result on other inputs."
+                f"{self.narrowable} more tensors, at the risk of a wrong result on other inputs."
             )
         return lines
 
     def _wide_tensors(self) -> list[Block]:
-        """Group them by reason, the commonest first, whatever names and figures it quotes."""
+        """Group the float32 tensors by reason, the commonest first, whatever figures it quotes."""
         groups: dict[str, list[Tensor]] = {}
         for tensor in (tensor for tensor in self.tensors if tensor.after == "float32"):
             groups.setdefault(_NAME_OR_NUMBER.sub("", tensor.reason), []).append(tensor)
         ranked = sorted(groups.values(), key=len, reverse=True)
-        rows = [
-            (str(len(group)), group[0].reason, _first_names(group))
-            for group in ranked[:_MOST_REASONS]
-        ]
+        shown = ranked[:_MOST_REASONS]
+        rows = [(str(len(group)), group[0].reason, _first_names(group)) for group in shown]
         blocks: list[Block] = [Table(("in float32", "why (for the first)", "tensors"), rows)]
         if rest := sum(map(len, ranked[_MOST_REASONS:])):
             blocks.append(f"{rest} more have other reasons. The JSON lists every tensor.")

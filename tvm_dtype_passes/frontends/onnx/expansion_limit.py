@@ -9,7 +9,7 @@ from typing import TypeAlias
 import onnx
 
 from ...errors import require
-from .ordering import MAX_NESTING
+from .ordering import MAX_NESTING, subgraphs
 
 LocalFunctions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
@@ -18,30 +18,28 @@ _MAX_NESTED_LOOPS = 6
 _LOOPS = ("Loop", "Scan")
 
 
-class Budget:
+class NodeBudget:
     """How many more nodes the importer may visit."""
 
     def __init__(self, left: int) -> None:
         self.left = left
 
     def expect(self, nodes: int) -> None:
-        require(
-            nodes <= self.left,
-            f"functions and loops would add more than {_MAX_ADDED_NODES:,} nodes to the model",
-        )
+        problem = f"functions and loops would add more than {_MAX_ADDED_NODES:,} nodes to the model"
+        require(nodes <= self.left, problem)
 
     def visit(self) -> None:
         self.expect(1)
         self.left -= 1
 
 
-BUDGET: ContextVar[Budget] = ContextVar("budget")
+BUDGET: ContextVar[NodeBudget] = ContextVar("budget")
 
 
 @contextlib.contextmanager
 def limited_expansion(graph: onnx.GraphProto, functions: LocalFunctions) -> Iterator[None]:
     """Refuses at once what the file alone shows to be too large, and sets a budget for the rest."""
-    budget = Budget(sum(1 for _ in written_nodes(graph, functions)) + _MAX_ADDED_NODES)
+    budget = NodeBudget(sum(1 for _ in written_nodes(graph, functions)) + _MAX_ADDED_NODES)
     budget.expect(_expanded_size(graph, functions))
     outer = BUDGET.set(budget)
     try:
@@ -51,22 +49,18 @@ def limited_expansion(graph: onnx.GraphProto, functions: LocalFunctions) -> Iter
 
 
 def written_nodes(graph: onnx.GraphProto, functions: LocalFunctions) -> Iterator[onnx.NodeProto]:
-    """Those of the graph, its subgraphs and the functions that they call, each once."""
+    """Yield the nodes of the graph, its subgraphs and the functions that they call, each once."""
     bodies, uncalled = [graph.node], dict(functions)
     for nodes in bodies:
         for node in nodes:
             yield node
-            bodies += (subgraph.node for subgraph in _subgraphs(node))
+            bodies += (subgraph.node for subgraph in subgraphs(node))
             if function := uncalled.pop(call_key(node), None):
                 bodies.append(function.node)
 
 
 def call_key(node: onnx.NodeProto) -> tuple[str, str, str]:
     return node.domain, node.op_type, node.overload
-
-
-def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def _expanded_size(graph: onnx.GraphProto, functions: LocalFunctions) -> int:
@@ -79,7 +73,7 @@ def _expanded_size(graph: onnx.GraphProto, functions: LocalFunctions) -> int:
         total = 0
         for node in nodes if depth <= MAX_NESTING else ():  # the importer refuses what is deeper
             is_loop = node.op_type in _LOOPS
-            inner = sum(of_nodes(g.node, depth + 1, loops + is_loop) for g in _subgraphs(node))
+            inner = sum(of_nodes(g.node, depth + 1, loops + is_loop) for g in subgraphs(node))
             # A loop's body is read again if it can't be unrolled, or if its shapes change.
             total += 1 + inner * (1 + is_loop) + of_function(call_key(node), depth + 1, loops)
         return total

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir
 from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto, helper, numpy_helper
 
@@ -21,13 +20,12 @@ _ZIP_ARCHIVE = b"PK\x03\x04"
 
 
 def load_model(path: Path) -> onnx.ModelProto:
-    if not path.is_file():
-        raise Error("this is not a file" if path.exists() else "there is no such file")
+    require(path.exists(), "there is no such file")
+    require(path.is_file(), "this is not a file")
     if path.stat().st_size >= 2**31:
         raise Error("the file is over 2 GB, which no ONNX file is; is it a model's external data?")
     content = path.read_bytes()
-    if not content:
-        raise Error("the file is empty")
+    require(content, "the file is empty")
     if content.startswith(_LFS_POINTER):
         raise Error("this is a Git LFS pointer and not the model; fetch it with `git lfs pull`")
     if content.startswith(_ZIP_ARCHIVE):
@@ -40,15 +38,6 @@ def load_model(path: Path) -> onnx.ModelProto:
     except DecodeError as error:
         causes = "truncated, damaged, nested too deeply or not an ONNX model"
         raise Error(f"the file is {causes} ({error})") from error
-
-
-def load_for_editing(source: Path | onnx.ModelProto) -> Any:
-    """A copy in onnx-ir, which shares the tensors and leaves external ones in their files."""
-    if isinstance(source, onnx.ModelProto):
-        return deserialized(source)
-    model = deserialized(load_model(source))
-    onnx_ir.external_data.set_base_dir(model.graph, source.parent)
-    return model
 
 
 def deserialized(proto: onnx.ModelProto) -> Any:
@@ -112,16 +101,13 @@ def element_type(code: int, owner: str) -> str:
 
 
 def check_dtype(dtype: str, owner: str) -> str:
-    if dtype not in dtypes.ALL:
-        raise Error(f"{owner} has the type {dtype}, which TVM cannot hold")
+    require(dtype in dtypes.ALL, f"{owner} has the type {dtype}, which TVM cannot hold")
     return dtype
 
 
 def _numpy_dtype(code: int, owner: str) -> np.dtype:
-    if code not in helper.get_all_tensor_dtypes():
-        raise Error(f"{owner} has the unknown element type {code}")
-    if code == TensorProto.STRING:
-        raise Error(f"{owner} has the type string, which TVM cannot hold")
+    require(code in helper.get_all_tensor_dtypes(), f"{owner} has the unknown element type {code}")
+    require(code != TensorProto.STRING, f"{owner} has the type string, which TVM cannot hold")
     return np.dtype(helper.tensor_dtype_to_np_dtype(code))
 
 
@@ -129,8 +115,7 @@ def load_tensor(tensor: TensorProto, model_path: Path | None) -> np.ndarray:
     """A tensor's exact contents. Nothing is allocated on the word of its header alone."""
     owner = f"the tensor {tensor.name!r}"
     dtype, shape = _numpy_dtype(tensor.data_type, owner), tuple(tensor.dims)
-    if min(shape, default=0) < 0:
-        raise Error(f"{owner} has the shape {shape}")
+    require(min(shape, default=0) >= 0, f"{owner} has the shape {shape}")
     external = tensor.data_location == TensorProto.EXTERNAL
     try:
         data = _external_data(tensor, dtype, model_path) if external else tensor.raw_data
@@ -155,17 +140,13 @@ def _external_data(tensor: TensorProto, dtype: np.dtype, model_path: Path | None
     path = (model_path.parent / location).resolve()
     # In a Hugging Face cache, the model and its data are both links into one other folder.
     folders = model_path.parent.resolve(), model_path.resolve().parent
-    if not any(map(path.is_relative_to, folders)):
-        raise Error(f"{subject} lies outside the model's folder")
-    if not path.is_file():
-        raise Error(f"{subject} is missing")
+    require(any(map(path.is_relative_to, folders)), f"{subject} lies outside the model's folder")
+    require(path.is_file(), f"{subject} is missing")
     offset, size = int(fields.get("offset", 0)), path.stat().st_size
     whole = math.prod(tensor.dims) * dtype.itemsize if dtype.name in dtypes.ALL else size - offset
     length = int(fields.get("length", whole))
-    if not 0 <= offset <= offset + length <= size:
-        raise Error(
-            f"{subject} is too short: it has {size} bytes, and {offset + length} are needed"
-        )
+    problem = f"{subject} is too short: it has {size} bytes, and {offset + length} are needed"
+    require(0 <= offset <= offset + length <= size, problem)
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(length)

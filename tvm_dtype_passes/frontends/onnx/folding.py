@@ -27,25 +27,25 @@ def fold(nodes: Iterable[Node]) -> None:
     """Turn the results that are wholly known into constants, which leaves their nodes unused."""
     for node in nodes:
         for value in node.outputs:
-            _settle(value)
+            _resolve(value)
 
 
 def known(value: Value) -> np.ndarray | None:
     """The value, if it is a constant or follows from constants."""
-    _settle(value)
+    _resolve(value)
     return value.constant
 
 
 def elements(value: Value) -> np.ndarray:
     """A small value's elements, each a number, a dimension, or None where it is not known."""
-    _settle(value)
+    _resolve(value)
     if value.constant is not None:
         return value.constant.astype(object)
     found = _elements[value]
     return np.full(value.shape, None) if found is None else found
 
 
-def _settle(value: Value) -> None:
+def _resolve(value: Value) -> None:
     def is_open(x: Value) -> bool:
         return x.constant is None and x not in _elements
 
@@ -64,8 +64,7 @@ def _settle(value: Value) -> None:
 
 def _evaluate(node: Node) -> None:
     _elements.update(dict.fromkeys(node.outputs))
-    kind = node.kind
-    if kind in ("control", "product") or node.op in convolution_kernels.KERNELS:
+    if node.kind in ("control", "product") or node.op in convolution_kernels.KERNELS:
         return
     if not dims.is_static(node.output.shape):
         return

@@ -1,7 +1,7 @@
-"""Walks the graphs of a model in onnx-ir, and names what is added to them."""
+"""Converts a model to and from onnx-ir, and walks its graphs."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import onnx
@@ -9,8 +9,6 @@ import onnx_ir as ir
 
 # The attributes by which an op declares the dtype of a result.
 DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
-
-
 _MAP_TYPE = "map_type"
 
 
@@ -50,7 +48,7 @@ def graphs_of(model: ir.Model) -> list[ir.Graph]:
 
 
 def subgraphs_of(node: ir.Node) -> dict[str, ir.Graph]:
-    """By attribute. Those that only refer to an attribute of their function are left out."""
+    """Find a node's subgraphs by attribute, but none that only refers to its function's."""
     own = (x for x in node.attributes.values() if not x.is_ref())
     return {x.name: x.value for x in own if x.type == ir.AttributeType.GRAPH}
 
@@ -69,18 +67,3 @@ def with_elements(declared: ir.TypeProtocol | None, dtype: str) -> ir.TypeProtoc
     if declared is None or isinstance(declared, ir.TensorType):
         return ir.TensorType(code_of(dtype))
     return type(declared)(with_elements(declared.elem_type, dtype))
-
-
-class Names:
-    """Gives out names that are not taken."""
-
-    def __init__(self, taken: Iterable[str | None] = ()) -> None:
-        self._counts = dict.fromkeys(taken, 0)
-
-    def free(self, wanted: str) -> str:
-        name = wanted
-        while name in self._counts:
-            self._counts[wanted] += 1
-            name = f"{wanted}_{self._counts[wanted]}"
-        self._counts[name] = 0
-        return name

@@ -12,6 +12,7 @@ from typing import Any
 
 import onnx
 from onnx import AttributeProto, helper
+from onnx.defs import OpSchema
 
 from ... import dtypes
 from ...errors import Error, require
@@ -26,12 +27,13 @@ from ...lowering.empty_tensors import without_empty_ops
 from . import other_domains, schemas
 from .converters import CONVERTERS, context_of
 from .converters.operands import wide
-from .expansion_limit import BUDGET, limited_expansion
+from .expansion_limit import BUDGET, LocalFunctions, call_key, limited_expansion
 from .files import check_dtype, load_tensor
 from .folding import fold
 from .interface import checked_output, model_inputs, unique_names
 from .mixed_floats import convert_mixed
 from .ordering import check_nesting, in_order, names_read_by
+from .schemas import Attributes
 from .tracing import Imported, Trace
 from .unsupported import listing_unsupported
 
@@ -47,7 +49,7 @@ def import_model(
     weights: Iterable[Value] = (),
     trace: Trace | None = None,
 ) -> Program:
-    """weights: named constants that the model reads and does not hold."""
+    """Convert a model to a program. `weights` are named constants that it reads and lacks."""
     if not model.graph.output:
         raise Error("the model has no graph with outputs; it is truncated, or not an ONNX model")
     if trace:
@@ -55,32 +57,20 @@ def import_model(
     names = unique_names(model.graph.output, "output")
     local_functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     scope = _Scope(path, local_functions, opset_of(model), trace)
+    graph, is_lenient = model.graph, bool(trace)
     with (
-        listing_unsupported(model.graph, local_functions),
-        limited_expansion(model.graph, local_functions),
+        listing_unsupported(graph, local_functions),
+        limited_expansion(graph, local_functions),
         Builder() as builder,
     ):
-        inputs = model_inputs(model.graph, shapes, is_lenient=bool(trace))
-        outputs = scope.run_graph(model.graph, {x.name: x for x in (*weights, *inputs)})
-        outputs = [
-            checked_output(info, x, is_lenient=bool(trace))
-            for info, x in zip(model.graph.output, outputs)
-        ]
-    main = builder.finish(inputs, outputs)
-    functions = _reachable({**scope.functions, "main": main})
-    program = name_values(Program(functions, names))
+        inputs = model_inputs(graph, shapes, is_lenient)
+        results = scope.run_graph(graph, {x.name: x for x in (*weights, *inputs)})
+        outputs = [checked_output(info, x, is_lenient) for info, x in zip(graph.output, results)]
+    functions = {"main": builder.finish(inputs, outputs), **dict(reversed(scope.functions.items()))}
+    program = name_values(Program(functions, names).only("main"))  # without the unused loops
     if trace:
-        trace.settle(program)
+        trace.finish(program)
     return without_empty_ops(program)
-
-
-def _reachable(functions: dict[str, Graph]) -> dict[str, Graph]:
-    """`main` and the loops whose results it uses. Each function comes after those that it calls."""
-    called = {"main"}
-    for name, graph in reversed(functions.items()):
-        if name in called:
-            called.update(node.attrs["function"] for node in graph.walk() if node.op == "call")
-    return {name: graph for name, graph in reversed(functions.items()) if name in called}
 
 
 @dataclass(frozen=True)
@@ -91,11 +81,11 @@ class _Scope:
     """
 
     path: Path | None
-    local_functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    local_functions: LocalFunctions
     opset: int
     trace: Trace | None
     values: ChainMap[str, Any] = field(default_factory=ChainMap)
-    call_attributes: Mapping[str, AttributeProto] | None = None  # inside a function
+    call_attributes: Attributes | None = None  # inside a function
     depth: int = 0
     functions: dict[str, Graph] = field(default_factory=dict)  # those that loops become
 
@@ -119,7 +109,7 @@ class _Scope:
         return replace(self, depth=self.depth + 1).run_graph(graph, dict(zip(names, arguments)))
 
     def _run_function(
-        self, body: onnx.FunctionProto, operands: list[Any], given: Mapping[str, AttributeProto]
+        self, body: onnx.FunctionProto, operands: list[Any], given: Attributes
     ) -> list[Any]:
         inner = replace(
             self,
@@ -134,15 +124,16 @@ class _Scope:
 
     def _run(self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[Any]:
         check_nesting(self.depth)
-        for name, given in self.values.maps[0].items() if self.trace else ():
-            self._bind(name, given)
+        if self.trace:
+            for name, given in self.values.maps[0].items():
+                self.trace.bind(name, given)
         for node in in_order(nodes):
             BUDGET.get().visit()
             operands: list[Any] = []
             try:
                 operands = self._look_up(node.input)
                 with coming_from(_source(node)):
-                    self._define(node.output, self._convert_or_leave(node, operands))
+                    self._define(node.output, self._convert_or_keep_opaque(node, operands))
             except Exception as error:  # a malformed node can break any converter's assumptions
                 raise Error(f"{_describe(node, operands)}: {error}") from error
         return self._look_up(outputs)
@@ -161,15 +152,12 @@ class _Scope:
                 raise Error(f"the tensor {name!r} is defined twice")
             if name:
                 self.values[name] = result
-                self._bind(name, result)
+                if self.trace:
+                    self.trace.bind(name, result)
             if isinstance(result, Value) and not result.name and self.call_attributes is None:
                 result.name = str(name)
 
-    def _bind(self, name: str, result: Any) -> None:
-        if self.trace:
-            self.trace.bind(name, result)
-
-    def _convert_or_leave(self, node: onnx.NodeProto, operands: list[Any]) -> Sequence[Any]:
+    def _convert_or_keep_opaque(self, node: onnx.NodeProto, operands: list[Any]) -> Sequence[Any]:
         if self.trace is None:
             return self._convert(node, operands)
         try:
@@ -178,11 +166,11 @@ class _Scope:
             return self._convert(node, operands)
         except Exception as error:  # as in `_run`
             read = {name: self.values.get(name) for name in sorted(names_read_by(node))}
-            return self.trace.leave(node, read, f"{_describe(node, [])}: {error}")
+            return self.trace.add_opaque(node, read, f"{_describe(node, [])}: {error}")
 
     def _convert(self, node: onnx.NodeProto, operands: list[Any]) -> Sequence[Any]:
         given = self._given_attributes(node)
-        if body := self.local_functions.get((node.domain, node.op_type, node.overload)):
+        if body := self.local_functions.get(call_key(node)):
             return self._run_function(body, operands, given)
         for operand in operands:
             if isinstance(operand, Value) and node.op_type not in _DECODERS:
@@ -201,18 +189,17 @@ class _Scope:
         return results
 
     def _convert_by_schema(
-        self, node: onnx.NodeProto, operands: list[Any], given: Mapping[str, AttributeProto]
+        self, node: onnx.NodeProto, operands: list[Any], given: Attributes
     ) -> Sequence[Any]:
         schema = schemas.find_schema(node.op_type, self.opset)
         schemas.check_operands(schema, operands)
-        convert = self._call_converter if schema.name in CONVERTERS else self._inline_definition
-        attributes = schemas.with_defaults(schema, given)
-        return convert_mixed(schema, operands, lambda agreeing: convert(node, agreeing, attributes))
+        method = self._call_converter if schema.name in CONVERTERS else self._inline_definition
+        convert = functools.partial(method, node, schema, schemas.with_defaults(schema, given))
+        return convert_mixed(schema, operands, convert)
 
     def _call_converter(
-        self, node: onnx.NodeProto, operands: list[Any], attributes: Mapping[str, AttributeProto]
+        self, node: onnx.NodeProto, schema: OpSchema, attributes: Attributes, operands: list[Any]
     ) -> Sequence[Any]:
-        schema = schemas.find_schema(node.op_type, self.opset)
         converter, opset = CONVERTERS[schema.name], max(self.opset, schema.since_version)
         context = {"opset": opset, "outputs": len(node.output), "functions": self.functions}
         keywords = {name: context[name] for name in context_of(converter)}
@@ -222,10 +209,9 @@ class _Scope:
         return results if isinstance(results, tuple) else (results,)
 
     def _inline_definition(
-        self, node: onnx.NodeProto, operands: list[Any], attributes: Mapping[str, AttributeProto]
+        self, node: onnx.NodeProto, schema: OpSchema, attributes: Attributes, operands: list[Any]
     ) -> Sequence[Any]:
         """Use the body that ONNX defines the op by, with 16-bit floats computed in float32."""
-        schema = schemas.find_schema(node.op_type, self.opset)
         widened = [x if x is None else wide(x) for x in operands]
         call = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
         call.attribute.extend(attributes.values())

@@ -14,7 +14,7 @@ from ...graph.input_shapes import Shapes, fixed_sizes, wanted_shapes
 from ...graph.memory_limit import require_fits_memory
 from ...graph.program import OBJECT, Value
 from .files import check_dtype, element_type
-from .mixed_floats import as_declared
+from .mixed_floats import is_half_and_float32
 
 
 def unique_names(infos: Iterable[onnx.ValueInfoProto], role: str) -> list[str]:
@@ -25,7 +25,7 @@ def unique_names(infos: Iterable[onnx.ValueInfoProto], role: str) -> list[str]:
 
 
 def checked_output(info: onnx.ValueInfoProto, output: object, is_lenient: bool) -> Value:
-    """is_lenient: what TVM cannot hold is an object, since nothing is to be compiled."""
+    """Check an output's type. If `is_lenient`, nothing is compiled, and any type will do."""
     owner = f"the output {info.name!r}"
     if is_lenient and isinstance(output, list):  # what is returned of a sequence is its elements
         flat = [op.reshape(x, shape=(dims.size(x.shape),)) for x in output]
@@ -38,10 +38,11 @@ def checked_output(info: onnx.ValueInfoProto, output: object, is_lenient: bool) 
     require_fits_memory(output)
     code = info.type.tensor_type.elem_type
     declared = element_type(code, owner) if code else output.dtype
-    result = as_declared(output, declared)
-    if result.dtype != declared:
+    if is_half_and_float32(output.dtype, declared):  # a converter changed only one of the two
+        return op.cast(output, dtype=declared)
+    if output.dtype != declared:
         raise Error(f"{owner} is declared as {declared}, but the graph computes {output.dtype}")
-    return result
+    return output
 
 
 def model_inputs(graph: onnx.GraphProto, shapes: Shapes | None, is_lenient: bool) -> list[Value]:
@@ -75,10 +76,9 @@ def declared_value(info: onnx.ValueInfoProto, wanted: Shape | None) -> Value:
     dtype = element_type(tensor.elem_type, owner)
     if tensor.HasField("shape"):
         return Value(dtype, tuple(map(_dimension, tensor.shape.dim)), info.name)
+    problem = f"{owner} has no declared rank; give its shape with {option_text('shapes=')}"
     if wanted is None:
-        raise Error(
-            f"{owner} has no declared rank; give its shape with {option_text('shapes=')}", "shapes"
-        )
+        raise Error(problem, "shapes")
     return Value(dtype, tuple(dims.fresh() for _ in wanted), info.name)
 
 

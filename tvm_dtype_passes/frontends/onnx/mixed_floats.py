@@ -6,12 +6,13 @@ Such an op computes in float32, so no operand loses a bit.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onnx.defs import OpSchema
+
 from ... import dtypes
-from ...graph.builder import op
 from ...graph.casts import cast
 from ...graph.program import Value
 from .folding import known
-from .schemas import OpSchema, formals
+from .schemas import formals
 
 # Their converters take parameters of any float dtype, and keep the data's.
 _MIX_BY_THEMSELVES = ("Clip", "Pad", "Pow", "QuantizeLinear", "Normalization")
@@ -59,9 +60,3 @@ def _result_dtype(group: Sequence[Value]) -> str:
     has_half_data = any(known(x) is None for x in halves)
     wide = (x for x in group if x.dtype == "float32")
     return half if has_half_data and all(map(follows, wide)) else "float32"
-
-
-def as_declared(output: Value, declared: str) -> Value:
-    """An output in its declared dtype, where a converter changed only that or only the graph."""
-    is_stale = is_half_and_float32(output.dtype, declared)
-    return op.cast(output, dtype=declared) if is_stale else output

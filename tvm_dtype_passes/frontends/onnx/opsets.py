@@ -14,20 +14,17 @@ from typing import Any
 
 import onnx
 from onnx import helper, numpy_helper, version_converter
+from onnx.shape_inference import InferenceError, infer_shapes
 
 from ... import dtypes
 from ...errors import Error, require
-from ...graph.program import Value
+from ...graph.program import Names, Value
 from .importer import import_model, opset_of
+from .ordering import subgraphs
 from .tracing import Trace
 
 _HIDDEN = "hidden.from.the.converter"  # it passes over the nodes of other domains
-_FAILURES = (
-    RuntimeError,
-    ValueError,
-    onnx.shape_inference.InferenceError,
-    version_converter.ConvertError,
-)
+_FAILURES = RuntimeError, ValueError, InferenceError, version_converter.ConvertError
 
 
 def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
@@ -35,7 +32,7 @@ def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     require(not model.functions, "ONNX's version converter does not convert functions")
     old = opset_of(model)
     try:
-        draft = onnx.shape_inference.infer_shapes(model)
+        draft = infer_shapes(model)
         before = _traced(draft)
         for node in (node for graph in _graphs(draft) for node in graph.node):
             is_rewritten = _is_rewritten(node, old, opset)
@@ -55,7 +52,7 @@ def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
     found = [model.graph]
     for graph in found:
-        found += (a.g for node in graph.node for a in node.attribute if a.HasField("g"))
+        found += (inner for node in graph.node for inner in subgraphs(node))
     return found
 
 
@@ -73,7 +70,7 @@ class _Rewrite:
     node: onnx.NodeProto
     values: list[list[Value]]
     opset: int
-    taken: set[str]
+    names: Names
     nodes: list[onnx.NodeProto] = field(default_factory=list)
 
     def attribute(self, name: str, default: Any = None) -> Any:
@@ -81,10 +78,7 @@ class _Rewrite:
         return next(given, default)
 
     def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{self.node.output[0]}/{op_type}"
-        while name in self.taken:
-            name += "_"
-        self.taken.add(name)
+        name = self.names.free(f"{self.node.output[0]}/{op_type}")
         self.nodes.append(helper.make_node(op_type, inputs, [name], **attributes))
         return name
 
@@ -92,12 +86,12 @@ class _Rewrite:
         return self.add("Constant", value=numpy_helper.from_array(dtypes.convert(numbers, dtype)))
 
     def like_data(self, number: float) -> str:
-        """In the dtype of the first input, where the converter would always write float32."""
+        """Add a constant of the first input's dtype, where the converter always writes float32."""
         return self.constant(number, next((value.dtype for value in self.values[0]), "float32"))
 
 
 def _resize(rewrite: _Rewrite) -> None:
-    """Before opset 11, the nearest element is the next where an axis shrinks, else the last."""
+    """Keep opset 10's nearest element: the next where an axis shrinks, else the last."""
     x, *given = rewrite.node.input
     of_opset_1 = [1, 1, rewrite.attribute("height_scale"), rewrite.attribute("width_scale")]
     scales = given[0] if given else rewrite.constant(rewrite.attribute("scales", of_opset_1))
@@ -117,7 +111,7 @@ def _resize(rewrite: _Rewrite) -> None:
 
 
 def _along_rows(rewrite: _Rewrite) -> None:
-    """Before opset 13, a softmax and its kin work on all the axes from `axis` on together."""
+    """Keep opset 12's softmax and its kin, which work on all the axes from `axis` on together."""
     (x,), axis = rewrite.node.input, rewrite.attribute("axis", 1)
     if axis == -1 or {value.rank for value in rewrite.values[0]} == {axis + 1}:
         rewrite.add(rewrite.node.op_type, x, axis=-1)
@@ -138,7 +132,7 @@ def _pad(rewrite: _Rewrite) -> None:
 
 
 def _one_hot(rewrite: _Rewrite) -> None:
-    """Before opset 11, a negative index is out of range."""
+    """Keep a negative index out of range, as it is before opset 11."""
     indices, *others = rewrite.node.input
     is_negative = rewrite.add("Less", indices, rewrite.like_data(0))
     indices = rewrite.add("Where", is_negative, rewrite.like_data(2**30), indices)
@@ -146,7 +140,7 @@ def _one_hot(rewrite: _Rewrite) -> None:
 
 
 def _group_norm(rewrite: _Rewrite) -> None:
-    """Before opset 21, the scale and the bias have an element for each group."""
+    """Repeat the scale and the bias, which before opset 21 have an element for each group."""
     (x, *parameters), groups = rewrite.node.input, rewrite.attribute("num_groups")
     channels = rewrite.add("Shape", x, start=1, end=2)
     copies = rewrite.add("Div", channels, rewrite.constant([groups], "int64"))
@@ -173,16 +167,17 @@ def _is_rewritten(node: onnx.NodeProto, old: int, opset: int) -> bool:
 
 
 def _restore_hidden(model: onnx.ModelProto, before: Trace, old: int, opset: int) -> set[str]:
-    """Returns the results of the nodes that were rewritten."""
+    """Put the hidden nodes back, and return the results of those that were rewritten."""
     graphs, rewritten = _graphs(model), set()
-    taken = {*before.tensors, *(name for g in graphs for node in g.node for name in node.output)}
+    results = (name for graph in graphs for node in graph.node for name in node.output)
+    names = Names([*before.tensors, *results])
     for graph in graphs:
         for position, node in reversed(list(enumerate(graph.node))):
             if node.domain == _HIDDEN and not _is_rewritten(node, old, opset):
                 node.domain = ""
             elif node.domain == _HIDDEN:
                 values = [getattr(before.tensors.get(name), "values", []) for name in node.input]
-                _REWRITES[node.op_type][1](rewrite := _Rewrite(node, values, opset, taken))
+                _REWRITES[node.op_type][1](rewrite := _Rewrite(node, values, opset, names))
                 rewrite.nodes[-1].name, rewrite.nodes[-1].output[0] = node.name, node.output[0]
                 rewritten.add(node.output[0])
                 del graph.node[position]
@@ -201,7 +196,7 @@ def _require_same(before: Trace, after: Trace, trusted: Collection[str]) -> None
 def _value_numbers(
     trace: Trace, trusted: Collection[str], numbers: dict[Hashable, int]
 ) -> dict[str, list[int]]:
-    """Tensors that are computed alike get the same numbers. The trusted ones go by their names."""
+    """Number the tensors, alike if they are computed alike. The trusted ones go by name."""
     found: dict[Value, int] = {}
 
     def assign(value: Value, *key: Hashable) -> None:
@@ -234,5 +229,5 @@ def _value_numbers(
 
 
 def _broadcast_shape(x: Value) -> str:
-    """As text, since each import has symbols of its own. Leading ones make no difference."""
+    """Write a shape without leading ones, as text, since each import has its own symbols."""
     return str(list(itertools.dropwhile(lambda size: size == 1, x.shape)))

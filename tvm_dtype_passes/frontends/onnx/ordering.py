@@ -16,6 +16,10 @@ def check_nesting(depth: int) -> None:
         raise Error(f"subgraphs and functions are nested more than {MAX_NESTING} deep")
 
 
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
 def in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """Each node after those that it reads from, and otherwise as the file has them."""
     producers: dict[str, int] = {}
@@ -25,9 +29,7 @@ def in_order(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
                 raise Error(f"two nodes compute the tensor {name!r}")
     sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
     for position, node in enumerate(nodes):
-        sorter.add(
-            position, *(producers[name] for name in names_read_by(node) if name in producers)
-        )
+        sorter.add(position, *(producers[x] for x in names_read_by(node) if x in producers))
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
@@ -46,10 +48,9 @@ def names_read_by(node: onnx.NodeProto, depth: int = 0) -> set[str]:
     """A node's inputs, and what its subgraphs take from outside."""
     check_nesting(depth)
     names = set(node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        used = {info.name for info in graph.output}.union(
-            *(names_read_by(inner, depth + 1) for inner in graph.node)
-        )
+    for graph in subgraphs(node):
+        read = (names_read_by(inner, depth + 1) for inner in graph.node)
+        used = {info.name for info in graph.output}.union(*read)
         own = {name for inner in graph.node for name in inner.output}
         names |= used - own - {item.name for item in (*graph.input, *graph.initializer)}
     return names

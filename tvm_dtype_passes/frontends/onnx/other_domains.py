@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
 import onnx
 
@@ -43,11 +43,13 @@ def _check_operands(parameters: Sequence[inspect.Parameter], operands: Sequence[
 def _check_attributes(declared: Mapping[str, inspect.Parameter], given: Mapping[str, Any]) -> None:
     for name, attribute in given.items():
         require(name in declared, f"the attribute {name!r} is not supported")
-        kind = declared[name].annotation if declared[name].annotation in (int, float, str) else list
-        require(
-            isinstance(attribute, kind),
-            f"the attribute {name!r} must be of the type {kind.__name__}",
-        )
+        kind = declared[name].annotation
+        if get_origin(kind) is Literal:
+            require(attribute in get_args(kind), f"{name}={attribute!r} is not supported")
+            kind = int
+        kind = kind if kind in (int, float, str) else list
+        problem = f"the attribute {name!r} must be of the type {kind.__name__}"
+        require(isinstance(attribute, kind), problem)
     for name, parameter in declared.items():
         is_settled = name in given or parameter.default is not parameter.empty
         require(is_settled, f"the attribute {name!r} is missing")

@@ -14,20 +14,22 @@ from onnx.reference import ReferenceEvaluator
 
 from ...errors import require
 from ...graph.program import Node, Runtime
-from .files import load_for_editing
+from .files import deserialized, load_model
 from .widening import widen
 
 Feeds = dict[str, np.ndarray]
 
 
 def runtimes_of(source: Path | onnx.ModelProto) -> tuple[Runtime, ...]:
-    """ONNX Runtime is the quicker. Where it departs from the spec, the other overrules it."""
+    """List ONNX Runtime, and the slower reference that overrules it where it breaks the spec."""
     source = source.absolute() if isinstance(source, Path) else source
     stamp = _stamp(source)
 
     def run(execute: Callable[[Path, Feeds], Any], feeds: Feeds, unrounded: list[Node]) -> Any:
         require(_stamp(source) == stamp, "the file has changed since it was compiled")
-        model = load_for_editing(source)
+        model = deserialized(load_model(source) if isinstance(source, Path) else source)
+        if isinstance(source, Path):
+            ir.external_data.set_base_dir(model.graph, source.parent)
         widen(model, {node.source.name for node in unrounded if node.source})
         for node in model.graph.all_nodes():
             node.attributes.pop("accuracy_level", None)  # it lets MatMulNBits round to 8 bits

@@ -6,14 +6,15 @@ from typing import Any, TypeAlias
 
 import onnx
 from onnx import AttributeProto, helper
+from onnx.defs import OpSchema
 
 from ... import dtypes
-from ...errors import Error
+from ...errors import Error, require
 from ...graph.program import Value
 
-OpSchema: TypeAlias = Any  # onnx's stubs leave out half of `onnx.defs.OpSchema`
+Attributes: TypeAlias = Mapping[str, AttributeProto]
 
-_REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
+_REQUIRED = OpSchema.FormalParameterOption.Single
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
 # ONNX Runtime's optimizer writes this into the default domain.
 _ALIASES = {"SimplifiedLayerNormalization": "RMSNormalization"}
@@ -21,7 +22,7 @@ _ALIASES = {"SimplifiedLayerNormalization": "RMSNormalization"}
 
 @functools.cache
 def find_schema(op_type: str, opset: int) -> OpSchema:
-    """An op that is newer than the opset, as optimizers write them, has its first meaning."""
+    """Find an op's schema. One newer than the opset, as optimizers write them, has its first."""
     if not 0 < opset <= NEWEST_OPSET:
         raise Error(f"the opset is {opset}, and those from 1 to {NEWEST_OPSET} are supported")
     op_type = _ALIASES.get(op_type, op_type)
@@ -31,13 +32,10 @@ def find_schema(op_type: str, opset: int) -> OpSchema:
     raise Error("ONNX has no such op")
 
 
-def with_defaults(
-    schema: OpSchema, given: Mapping[str, AttributeProto]
-) -> dict[str, AttributeProto]:
-    declared = schema.attributes
+def with_defaults(schema: OpSchema, given: Attributes) -> dict[str, AttributeProto]:
+    declared: dict[str, Any] = schema.attributes  # onnx's stubs leave out the members of a type
     for name, attribute in given.items():
-        if name not in declared:
-            raise Error(f"the attribute {name!r} is unknown")
+        require(name in declared, f"the attribute {name!r} is unknown")
         if attribute.type != int(declared[name].type):
             raise Error(f"the attribute {name!r} must be of the type {declared[name].type.name}")
     if missing := [name for name in declared if declared[name].required and name not in given]:
@@ -66,22 +64,22 @@ def formals(declared: Sequence[Any], count: int) -> list[Any]:
     return [declared[min(position, len(declared) - 1)] for position in range(count)]
 
 
-def function_body(
-    schema: OpSchema, node: onnx.NodeProto, operands: Sequence[Value | None]
-) -> onnx.FunctionProto:
-    """The op in terms of others."""
+def has_body(schema: Any) -> bool:  # onnx's stubs leave out a schema's functions
+    return schema.has_function or schema.has_context_dependent_function
+
+
+def function_body(schema: Any, node: onnx.NodeProto, operands: Sequence[Any]) -> onnx.FunctionProto:
+    """Write the op in terms of others."""
+    require(has_body(schema), "the op is not supported")
     if schema.has_function:
         body = schema.get_function_with_opset_version(schema.function_opset_versions[0])
-    elif schema.has_context_dependent_function:
+    else:
         body = schema.get_context_dependent_function_with_opset_version(
             schema.context_dependent_function_opset_versions[0],
             node.SerializeToString(),
             [_type_proto(x).SerializeToString() for x in operands],
         )
-    else:
-        raise Error("the op is not supported")
-    if not body:
-        raise Error("the op is not supported with these inputs and attributes")
+    require(body, "the op is not supported with these inputs and attributes")
     return onnx.FunctionProto.FromString(body)
 
 
@@ -94,8 +92,7 @@ def _type_proto(x: Value | None) -> onnx.TypeProto:
 
 
 def result_dtypes(schema: OpSchema, operands: Sequence[Any]) -> list[str]:
-    """For each result, the dtype of the operand that shares its type parameter, or of the first."""
-    bound = {
-        formal.type_str: x.dtype for formal, x in zip(schema.inputs, operands) if x is not None
-    }
+    """Give each result the dtype of the operand that shares its type parameter, or the first."""
+    given = ((formal, x) for formal, x in zip(schema.inputs, operands) if x is not None)
+    bound = {formal.type_str: x.dtype for formal, x in given}
     return [bound.get(formal.type_str, operands[0].dtype) for formal in schema.outputs]

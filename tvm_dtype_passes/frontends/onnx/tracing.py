@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from ... import dtypes
 from ...errors import Error
 from ...graph.builder import append
-from ...graph.casts import copied_operand
+from ...graph.casts import is_copy
 from ...graph.program import OBJECT, Node, Program, Value, reachable
 from .interface import declared_value
 
@@ -43,7 +42,7 @@ class Imported(NamedTuple):
     results: Sequence[Any]
 
 
-class Left(NamedTuple):
+class Unimported(NamedTuple):
     """A node that could not be imported, with all that another runtime needs to run it.
 
     inputs: the names that it reads, each with its number of elements if it is a sequence.
@@ -58,7 +57,7 @@ class Left(NamedTuple):
 
 @dataclass
 class Trace:
-    """With a trace, a node that cannot be imported becomes opaque, and the import goes on.
+    """Records an import. With a trace, a node that cannot be imported becomes opaque.
 
     A node is known by the name of its first result.
 
@@ -94,47 +93,35 @@ class Trace:
                 for x in (x for x in given if np.may_share_memory(x.array(), value.constant)):
                     self._reshaped.setdefault(x, []).append(value)
 
-    def leave(
-        self, node: onnx.NodeProto, read: Mapping[str, Any], cause: str
-    ) -> list[Value | None]:
-        """The results of an opaque node that stands for this one, which reads these names."""
+    def add_opaque(self, node: onnx.NodeProto, read: Mapping[str, Any], cause: str) -> list[Any]:
+        """Add an opaque node that stands for this one, which reads these names."""
         self.left.setdefault(first_result(node.output), cause)
-        counts = {
-            name: len(x) if isinstance(x, list) else None
-            for name, x in read.items()
-            if x is not None
-        }
-        inputs = [
-            v
-            for name, count in counts.items()
-            for v in ([read[name]] if count is None else read[name])
-        ]
+        given = {name: x for name, x in read.items() if x is not None}
+        counts = {name: len(x) if isinstance(x, list) else None for name, x in given.items()}
+        inputs = [value for x in given.values() for value in (x if isinstance(x, list) else [x])]
         results = [self._declared(name) if name else None for name in node.output]
         is_ml = node.domain == "ai.onnx.ml"
         if is_ml and node.op_type in _KEEP_THEIR_SHAPE and inputs and inputs[0].dtype != OBJECT:
-            results = [
-                Value("float32" if node.op_type != "Imputer" else inputs[0].dtype, inputs[0].shape)
-            ]
-        left = Left(node, cause, counts, self.model.opset_import, self.model.functions)
+            dtype = inputs[0].dtype if node.op_type == "Imputer" else "float32"
+            results = [Value(dtype, inputs[0].shape)]
+        left = Unimported(node, cause, counts, self.model.opset_import, self.model.functions)
         outputs = [value for value in results if value is not None]
         append(Node(f"onnx.{node.op_type}", inputs, outputs, origin=left, pinned=True, pure=False))
         return results
 
     def _declared(self, name: str) -> Value:
-        """An object, where the file gives no type and rank, or one that TVM cannot hold."""
+        """Make a value of the declared type, or an object where TVM cannot hold that."""
         try:
             return declared_value(self.declared[name], None)
         except (Error, KeyError):
             return Value(OBJECT, ())
 
-    def settle(self, program: Program) -> None:
-        """Once the values have their names."""
+    def finish(self, program: Program) -> None:
+        """Fill in the names, once the program's values have theirs."""
         emitted = (node for nodes in self._emitted.values() for node in nodes)
         folded = [n for n in emitted if n.outputs and n.output.constant is not None]
         copies = self._reshaped
-        copying = {
-            node for node in folded if node.kind == "move" or copied_operand(node) is not None
-        }
+        copying = {node for node in folded if node.kind == "move" or is_copy(node)}
         for node in copying:
             for value in node.data or node.inputs:
                 copies.setdefault(value, []).extend(node.outputs)
@@ -149,22 +136,16 @@ class Trace:
                 found.update(dict.fromkeys(new))
                 pending += new
             tensor.names = {value.name for value in found if value in live}
-            results = (
-                node.output for node in self._emitted.get(name, ()) if node.kind == "product"
-            )
-            tensor.products = {value.name for value in results if value in live}
+            products = (node for node in self._emitted.get(name, ()) if node.kind == "product")
+            tensor.products = {node.output.name for node in products if node.output in live}
             tensor.is_computed_with = any(value in used for value in tensor.values)
-        bound = {value for tensor in self.tensors.values() for value in tensor.values}
+        unbound = live - {value for tensor in self.tensors.values() for value in tensor.values}
         for key, nodes in self._emitted.items():
-            results = (
-                value for node in nodes for value in node.outputs if dtypes.is_float(value.dtype)
-            )
-            self.inner[key] = {
-                value.name for value in results if value in live and value not in bound
-            }
+            results = (value for node in nodes for value in node.outputs if value.is_float)
+            self.inner[key] = {value.name for value in results if value in unbound}
         self._emitted.clear()
 
 
 def first_result(names: Iterable[str | None]) -> str:
-    """A node need have no name, so it goes by this."""
+    """Find the first name that is not empty. A node goes by this, since it need have no name."""
     return next(filter(None, names), "")

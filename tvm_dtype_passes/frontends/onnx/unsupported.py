@@ -20,7 +20,7 @@ def unsupported_note(names: Iterable[str]) -> str:
 
 @contextlib.contextmanager
 def listing_unsupported(graph: onnx.GraphProto, functions: LocalFunctions) -> Iterator[None]:
-    """Only on failure, since an op in a branch that is never taken does no harm."""
+    """Add the list to a refusal. An op in a branch that is never taken does no harm."""
     try:
         yield
     except Error as error:
@@ -38,6 +38,5 @@ def _is_supported(node: onnx.NodeProto) -> bool:
         schema = schemas.find_schema(str(node.op_type), schemas.NEWEST_OPSET)
     except Error:
         return False
-    is_defined = schema.has_function or schema.has_context_dependent_function
     is_random = "seed" in schema.attributes  # and so defined by an op that we lack
-    return schema.name in CONVERTERS or (is_defined and not is_random)
+    return schema.name in CONVERTERS or (schemas.has_body(schema) and not is_random)

@@ -5,7 +5,8 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from ... import dtypes
-from .graphs import DTYPE_ATTRIBUTES, Names, code_of, graphs_of, values_of, with_elements
+from ...graph.program import Names
+from .graphs import DTYPE_ATTRIBUTES, code_of, graphs_of, values_of, with_elements
 from .tracing import first_result
 
 _HALVES = list(map(code_of, dtypes.HALVES))
@@ -13,7 +14,7 @@ _DTYPES = (*DTYPE_ATTRIBUTES, "stash_type", "precision")  # those of inner steps
 
 
 def widen(model: ir.Model, unrounded: Collection[str] | None = None) -> None:
-    """A cast to 16 bits still rounds, if `unrounded` is given and lacks its node's name."""
+    """Widen in place. A cast still rounds, if `unrounded` is given and lacks its node's name."""
     graphs = graphs_of(model)
     names = Names(value.name for graph in graphs for value in values_of(graph))
     for graph in graphs:
@@ -30,9 +31,8 @@ def widen(model: ir.Model, unrounded: Collection[str] | None = None) -> None:
             _widen_attributes(node)
             if to in _HALVES and unrounded is not None and key not in unrounded:
                 rounded = ir.val(names.free(f"{key}/rounded"))
-                graph.insert_before(
-                    node, ir.node("Cast", node.inputs, {"to": to}, outputs=[rounded])
-                )
+                cast = ir.node("Cast", node.inputs, {"to": to}, outputs=[rounded])
+                graph.insert_before(node, cast)
                 node.replace_input_with(0, rounded)
     for function in model.functions.values():
         _widen_attributes(function)
@@ -49,7 +49,7 @@ def _widen_attributes(owner: ir.Node | ir.Function) -> None:
 
 
 def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """It takes no memory until it is read."""
+    """Make a float32 copy, which takes no memory until it is read."""
 
     def load() -> ir.TensorProtocol:
         return ir.tensor(dtypes.convert(tensor.numpy(), "float32"))

@@ -31,7 +31,7 @@ from .decompositions import OPSET, TRANSLATIONS, UNTRUSTED, decomposed
 from .dimensions import merge_equal_sizes, name_dimensions, with_derived_sizes
 from .precision import OUR_CAST, calls, compute_as_pytorch
 from .runtimes import runtimes_of
-from .size_assumptions import guard_nodes
+from .size_assumptions import assumption_checks
 from .unsupported import unsupported_ops
 
 _UNTRANSLATED = re.compile(r"No ONNX function found for .*?op='(.*?)', overload='(.*?)'")
@@ -45,9 +45,7 @@ def read(exported: ExportedProgram, shapes: Shapes | None = None) -> Program:
     if any(node.op_type == "CumProd" for node in graph.all_nodes()):
         model.opset_imports[""] = 26  # the first to have it; the other ops mean the same there
     # The weights go round protobuf, which would copy them twice more and ends at 2 GB.
-    stored = [
-        value for value in graph.initializers.values() if value.uses() or value.is_graph_output()
-    ]
+    stored = [x for x in graph.initializers.values() if x.uses() or x.is_graph_output()]
     labels = _labels(graph)
     graph.initializers.clear()
     originals = _make_names_unique(graph, labels)
@@ -58,7 +56,7 @@ def read(exported: ExportedProgram, shapes: Shapes | None = None) -> Program:
 
     def imported() -> Program:
         program = import_model(proto, None, shapes, [copy.copy(weight) for weight in weights])
-        program.main.nodes[:0] = guard_nodes(exported, program.main.inputs)
+        program.main.nodes[:0] = assumption_checks(exported, program.main.inputs)
         return program
 
     program = imported()
@@ -108,7 +106,7 @@ def _translated(exported: ExportedProgram) -> Any:
 
 
 def _trace_again_only_if_needed(core: ExportedProgram) -> None:
-    """The exporter decomposes what it is given, which takes as long with nothing to decompose."""
+    """Spare the exporter its own decomposition, which is as slow with nothing to decompose."""
     decompose = core.run_decompositions
     targets = {node.target for module in core.graph_module.modules() for node in module.graph.nodes}
     lacks_overloads = any(isinstance(target, torch._ops.OpOverloadPacket) for target in targets)
@@ -119,7 +117,7 @@ def _trace_again_only_if_needed(core: ExportedProgram) -> None:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter remarks on its own internals, and on packages that it could do without."""
+    """Silence the exporter's remarks on its internals, and on packages that it can do without."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -192,7 +190,7 @@ def _labels(graph: Any) -> dict[Any, str]:
 
 
 def _make_names_unique(graph: Any, labels: dict[Any, str]) -> dict[str, Any]:
-    """Returns the tensors by their new names. A weight may be called as an input or an op is."""
+    """Number the tensors, and return them by name. A weight may be called as an input is."""
     for number, value in enumerate(labels):
         value.name = f"{value.name}#{number}"
     for position, output in enumerate(graph.outputs):  # one may come twice, or be an input
@@ -203,12 +201,12 @@ def _make_names_unique(graph: Any, labels: dict[Any, str]) -> dict[str, Any]:
 
 
 def _weight(value: Any) -> Value:
-    """A copy, since the network may go on to be trained."""
+    """Copy a weight, since the network may go on to be trained."""
     return constant(np.array(value.const_value.numpy(), order="C"), name=value.name)
 
 
 def _require_as_declared(name: str, value: Value, declared: Any) -> None:
-    """A translation that passes over an argument often shows in its result's dtype or shape."""
+    """Refuse a result of another type, which shows that a translation ignored an argument."""
     if not torch.is_tensor(declared):
         return
     dtype, shape = str(declared.dtype).removeprefix("torch."), list(declared.shape)

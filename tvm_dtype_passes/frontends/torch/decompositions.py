@@ -39,12 +39,19 @@ def decomposed(exported: ExportedProgram) -> ExportedProgram:
     return exported.run_decompositions(table)
 
 
-def _for(table: dict[Any, Any], *ops: Any) -> Callable[[Any], Any]:
+def _registers(table: dict[Any, Any], *ops: Any, takes_op: bool = False) -> Callable[[Any], Any]:
+    """Add a rule to a table. With `takes_op`, the op is the rule's first argument."""
+
     def register(rule: Any) -> Any:
-        table.update(dict.fromkeys(ops, rule))
+        table.update({op: functools.partial(rule, op) if takes_op else rule for op in ops})
         return rule
 
     return register
+
+
+_translates = functools.partial(_registers, TRANSLATIONS)
+_decomposes = functools.partial(_registers, _RULES)
+_decomposes_each = functools.partial(_registers, _RULES, takes_op=True)
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -55,27 +62,17 @@ def _promoted(a: Any, b: Any) -> tuple[Tensor, Tensor, torch.dtype]:
     """Both as tensors of the dtype that PyTorch computes in, and the dtype of its result."""
     dtype = torch.result_type(a, b)
     working = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    a, b = (
-        x.to(working) if torch.is_tensor(x) else torch.scalar_tensor(x, dtype=working)
-        for x in (a, b)
-    )
-    return a, b, dtype
 
+    def converted(x: Any) -> Tensor:
+        return x.to(working) if torch.is_tensor(x) else torch.scalar_tensor(x, dtype=working)
 
-def _for_each(*ops: Any) -> Callable[[Any], Any]:
-    """For a rule that takes the op as its first argument."""
-
-    def register(rule: Any) -> Any:
-        _RULES.update({op: functools.partial(rule, op) for op in ops})
-        return rule
-
-    return register
+    return converted(a), converted(b), dtype
 
 
 def _by_reference(is_needed: Callable[..., bool], *ops: Any) -> None:
     """Use PyTorch's definition of these ops, for the arguments that need it."""
 
-    @_for_each(*ops)
+    @_decomposes_each(*ops)
     def rule(op: Any, *arguments: Any, **keywords: Any) -> Any:
         return _REFERENCES[op](*arguments, **keywords) if is_needed(*arguments) else NotImplemented
 
@@ -105,49 +102,44 @@ _by_reference(lambda *_: True, aten.native_group_norm.default, aten.linalg_vecto
 # Numbers. The exporter takes a Python float through float32, whatever it is meant for.
 
 
-@_for(TRANSLATIONS, aten.scalar_tensor.default)
+@_translates(aten.scalar_tensor.default)
 def _scalar(s, dtype: int = -1, layout: str = "", device: str = "", pin_memory: bool = False):  # type: ignore[no-untyped-def]
     if not isinstance(s, onnx_ir.Value):
         s = onnx_op.Constant(value=onnx_ir.tensor(np.array(s)))
     return onnx_op.Cast(s, to=onnx_ir.DataType.FLOAT if dtype == -1 else dtype)
 
 
-@_for(TRANSLATIONS, torch.sym_float)
+@_translates(torch.sym_float)
 def _size_as_float(size):  # type: ignore[no-untyped-def]
     return _scalar(size, onnx_ir.DataType.DOUBLE)
 
 
-@_for(TRANSLATIONS, operator.truediv)
+@_translates(operator.truediv)
 def _ratio_of_sizes(a, b):  # type: ignore[no-untyped-def]
     return onnx_op.Div(_size_as_float(a), _size_as_float(b))
+
+
+def _is_float(x: Any) -> bool:
+    return x.dtype.is_floating_point() if isinstance(x, onnx_ir.Value) else isinstance(x, float)
 
 
 def _on_sizes(onnx_name: str) -> Callable[..., Any]:
     """Arithmetic that is in float64 once a float takes part, as Python's is."""
 
     def translation(a, b):  # type: ignore[no-untyped-def]
-        floats = (
-            x.dtype.is_floating_point() if isinstance(x, onnx_ir.Value) else isinstance(x, float)
-            for x in (a, b)
-        )
-        if any(floats):
+        if _is_float(a) or _is_float(b):
             a, b = _size_as_float(a), _size_as_float(b)
         return getattr(onnx_op, onnx_name)(a, b)
 
     return translation
 
 
-TRANSLATIONS |= {
-    **{
-        getattr(operator, name): _on_sizes(name.title())
-        for name in ("add", "mod", "mul", "pow", "sub")
-    },
-    torch.sym_max: _on_sizes("Max"),
-    torch.sym_min: _on_sizes("Min"),
-}
+for _name in "add", "mod", "mul", "pow", "sub":
+    TRANSLATIONS[getattr(operator, _name)] = _on_sizes(_name.title())
+TRANSLATIONS |= {torch.sym_max: _on_sizes("Max"), torch.sym_min: _on_sizes("Min")}
 
 
-@_for(TRANSLATIONS, operator.floordiv)
+@_translates(operator.floordiv)
 def _floor_of_ratio(a, b):  # type: ignore[no-untyped-def]
     """ONNX's Div rounds towards zero, and the exporter takes it for Python's."""
     quotient = _on_sizes("Div")(a, b)
@@ -158,37 +150,42 @@ def _floor_of_ratio(a, b):  # type: ignore[no-untyped-def]
 CONVERTERS["python.FloorDiv"] = lambda a, b: a // b
 
 
-@_for(TRANSLATIONS, round)
+@_translates(round)
 def _rounded_size(size, digits=None):  # type: ignore[no-untyped-def]
     require(digits is None, "a size cannot be rounded to digits")
     return onnx_op.Cast(onnx_op.Round(_size_as_float(size)), to=onnx_ir.DataType.INT64)
 
 
-@_for(TRANSLATIONS, torch._sym_sqrt)
+@_translates(torch._sym_sqrt)
 def _root_of_size(size):  # type: ignore[no-untyped-def]
     return onnx_op.Sqrt(_size_as_float(size))
 
 
-@_for(_RULES, aten.full.default)
+@_decomposes(aten.full.default)
 def _full(size: Sequence[int], fill: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
     if dtype != torch.float64 and not isinstance(fill, torch.SymFloat):
         return NotImplemented
     return torch.scalar_tensor(fill, dtype=dtype).expand(size).contiguous()
 
 
-@_for(_RULES, aten.full_like.default)
+@_decomposes(aten.full_like.default)
 def _full_like(x: Tensor, fill: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
     return _full(x.shape, fill, dtype or x.dtype)
 
 
-@_for(_RULES, aten.clamp.default, aten.hardtanh.default)
+@_decomposes(aten.clamp.default)
 def _clamp(x: Tensor, *bounds: Any) -> Any:
     if x.dtype != torch.float64 or not bounds:
         return NotImplemented
     return x.clamp(*(y if y is None else torch.scalar_tensor(y, dtype=x.dtype) for y in bounds))
 
 
-@_for(_RULES, aten.arange.start_step)
+@_decomposes(aten.hardtanh.default)
+def _hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Any:
+    return _clamp(x, low, high)  # PyTorch leaves out a last argument that has its default
+
+
+@_decomposes(aten.arange.start_step)
 def _arange(start: Any, end: Any, step: Any = 1, dtype: Any = None, **_: Any) -> Any:
     is_whole = not any(isinstance(x, float) for x in (start, end, step))
     if dtype is None and not is_whole:
@@ -200,23 +197,20 @@ def _arange(start: Any, end: Any, step: Any = 1, dtype: Any = None, **_: Any) ->
     return (torch.arange(math.ceil((end - start) / step)).double() * step + start).to(dtype)
 
 
-@_for(
-    _RULES,
-    *(
-        getattr(aten.hamming_window, name)
-        for name in ("default", "periodic", "periodic_alpha", "periodic_alpha_beta")
-    ),
-)
+_HAMMING_OVERLOADS = "default", "periodic", "periodic_alpha", "periodic_alpha_beta"
+
+
+@_decomposes(*(getattr(aten.hamming_window, name) for name in _HAMMING_OVERLOADS))
 def _hamming_window(
     length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, **options: Any
 ) -> Tensor:
-    """The exporter has ONNX's coefficients."""
+    """Use PyTorch's coefficients. The exporter has ONNX's."""
     phases = torch.arange(length).double() * (2 * math.pi / max(length - (not periodic), 1))
     window = alpha - beta * phases.cos() if length > 1 else torch.ones(length)
     return window.to(options.get("dtype") or torch.get_default_dtype())
 
 
-@_for_each(aten.linspace.default)
+@_decomposes_each(aten.linspace.default)
 def _linspace(op: Any, start: Any, end: Any, steps: int, **options: Any) -> Tensor:
     """PyTorch's kernel cuts off the ends' fractions for integers, and its definition does not."""
     if options.get("dtype") and not options["dtype"].is_floating_point:
@@ -227,36 +221,36 @@ def _linspace(op: Any, start: Any, end: Any, steps: int, **options: Any) -> Tens
 # Arithmetic.
 
 
-@_for(_RULES, aten.add.Tensor)
+@_decomposes(aten.add.Tensor)
 def _add(a: Any, b: Any, alpha: Any = 1) -> Any:
     return a | (b & bool(alpha)) if torch.result_type(a, b) == torch.bool else NotImplemented
 
 
-@_for(_RULES, aten.addbmm.default)
+@_decomposes(aten.addbmm.default)
 def _addbmm(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
-    """As one product, which rounds once."""
+    """Compute as one product, which rounds once."""
     return x.addmm(a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
-@_for(_RULES, aten.sign.default)
+@_decomposes(aten.sign.default)
 def _sign(x: Tensor) -> Any:
     """PyTorch's sign of NaN is 0, and ONNX's is NaN."""
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
 
 
-@_for(_RULES, aten.isinf.default, aten.isnan.default)
+@_decomposes(aten.isinf.default, aten.isnan.default)
 def _is_special(x: Tensor) -> Any:
     return NotImplemented if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
 
 
-@_for(_RULES, aten.ceil.default, aten.floor.default, aten.round.default, aten.trunc.default)
+@_decomposes(aten.ceil.default, aten.floor.default, aten.round.default, aten.trunc.default)
 def _whole(x: Tensor) -> Any:
     return NotImplemented if x.is_floating_point() else x.clone()
 
 
-@_for(_RULES, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@_decomposes(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
-    """The exporter rounds a float32 quotient, even of integers."""
+    """Divide and round exactly. The exporter rounds a float32 quotient, even of integers."""
     if rounding_mode is None:
         return torch.div(a, b)
     a, b, dtype = _promoted(a, b)
@@ -274,12 +268,12 @@ def _is_past_floor(a: Tensor, b: Tensor) -> Tensor:
     return (rest != 0) & ((rest < 0) != (b < 0))
 
 
-@_for(_RULES, aten.floor_divide.default, aten.floor_divide.Scalar)
+@_decomposes(aten.floor_divide.default, aten.floor_divide.Scalar)
 def _floor_divide(a: Any, b: Any) -> Tensor:
     return _divide(a, b, "floor")
 
 
-@_for(_RULES, aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+@_decomposes(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def _remainder(a: Any, b: Any) -> Tensor:
     a, b, dtype = _promoted(a, b)
     return torch.where(_is_past_floor(a, b), a.fmod(b) + b, a.fmod(b)).to(dtype)
@@ -294,39 +288,34 @@ def _as_result(result: Tensor, x: Tensor) -> Tensor:
     return result.to(torch.result_type(x, 1.0))
 
 
-@_for(_RULES, aten.expm1.default)
+@_decomposes(aten.expm1.default)
 def _expm1(x: Tensor) -> Tensor:
     y = _widened(x)
     return _as_result(torch.where(_is_small(y), y * (1 + y * (1 / 2 + y / 6)), y.exp() - 1), x)
 
 
-@_for(_RULES, aten.log1p.default)
+@_decomposes(aten.log1p.default)
 def _log1p(x: Tensor) -> Tensor:
     y = _widened(x)
     return _as_result(torch.where(_is_small(y), y * (1 + y * (y / 3 - 1 / 2)), (y + 1).log()), x)
 
 
-@_for(_RULES, aten.elu.default)
+@_decomposes(aten.elu.default)
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     y = _widened(x)
     negative = alpha * _expm1(torch.where(y > 0, 0, y) * input_scale)
     return (torch.where(y > 0, y, negative) * scale).to(x.dtype)
 
 
-@_for(_RULES, aten.log2.default)
-def _log2(x: Tensor) -> Tensor:
-    """In float64, so that a power of two gives a whole number."""
-    return _as_result(x.double().log() / math.log(2), x)
+@_decomposes_each(aten.log2.default, aten.log10.default)
+def _logarithm(op: Any, x: Tensor) -> Tensor:
+    """Compute in float64, so that a power of the base gives a whole number."""
+    return _as_result(x.double().log() / math.log(2 if op is aten.log2.default else 10), x)
 
 
-@_for(_RULES, aten.log10.default)
-def _log10(x: Tensor) -> Tensor:
-    return _as_result(x.double().log() / math.log(10), x)
-
-
-@_for(_RULES, aten.atan2.default)
+@_decomposes(aten.atan2.default)
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    """The exporter gives -pi for pi, and 0 for NaN."""
+    """Find the angle. The exporter gives -pi for pi, and 0 for NaN."""
     y, x, dtype = _promoted(y, x) if y.is_floating_point() else _promoted(y * 1.0, x)
     height, width = y.abs(), x.abs()
     angle = torch.where(height == width, height.sign(), height / width).atan()
@@ -334,16 +323,16 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
     return torch.where(_is_negative(y), -angle, angle).to(dtype)
 
 
-@_for(_RULES, aten.signbit.default, torch.ops.prims.signbit.default)
+@_decomposes(aten.signbit.default, torch.ops.prims.signbit.default)
 def _is_negative(x: Tensor) -> Tensor:
-    """-0.0 counts."""
+    """Whether the sign bit is set, as it is in -0.0."""
     return (x < 0) | (1 / x < 0)
 
 
 # Reductions and orders.
 
 
-@_for(_RULES, aten.cumprod.default)
+@_decomposes(aten.cumprod.default)
 def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
     if not x.dim():
@@ -352,15 +341,15 @@ def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     return torch.onnx.ops.symbolic("CumProd", operands, dtype=x.dtype, shape=x.shape, version=OPSET)
 
 
-@_for_each(aten.amax.default, aten.amin.default)
+@_decomposes_each(aten.amax.default, aten.amin.default)
 def _extreme(op: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
-    """The exporter needs the axes spelled out."""
+    """List the axes, which the exporter needs."""
     if not x.dim():
         return x.clone()
     return NotImplemented if dim else op(x, list(range(x.dim())), keepdim)
 
 
-@_for_each(aten.max.dim, aten.min.dim)
+@_decomposes_each(aten.max.dim, aten.min.dim)
 def _extreme_with_index(op: Any, x: Tensor, *arguments: Any) -> Any:
     if x.dtype != torch.bool:
         return NotImplemented
@@ -368,17 +357,17 @@ def _extreme_with_index(op: Any, x: Tensor, *arguments: Any) -> Any:
     return values.bool(), indices
 
 
-@_for_each(aten.any.default, aten.any.dim, aten.any.dims)
+@_decomposes_each(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(op: Any, x: Tensor, *arguments: Any) -> Any:
     return op(x.bool(), *arguments).to(x.dtype) if x.dtype == torch.uint8 else NotImplemented
 
 
-@_for(_RULES, aten.sort.stable)
+@_decomposes(aten.sort.stable)
 def _stable_sort(x: Tensor, stable: bool, dim: int = -1, descending: bool = False) -> Any:
     return x.sort(dim, descending)  # ONNX's order is always stable
 
 
-@_for(_RULES, aten.median.dim)
+@_decomposes(aten.median.dim)
 def _median_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
     middle = x.argsort(dim).narrow(dim, (x.shape[dim] - 1) // 2, 1)
     has_nan, first_nan = x.isnan().int().max(dim, keepdim=True)
@@ -386,7 +375,7 @@ def _median_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, .
     return tuple(y if keepdim else y.squeeze(dim) for y in (x.gather(dim, index), index))
 
 
-@_for(_RULES, aten.median.default)
+@_decomposes(aten.median.default)
 def _median(x: Tensor) -> Tensor:
     return _median_along(x.flatten(), 0)[0]
 
@@ -394,20 +383,19 @@ def _median(x: Tensor) -> Tensor:
 # Layouts and indices.
 
 
-@_for(_RULES, aten.squeeze.dims)
+@_decomposes(aten.squeeze.dims)
 def _squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     dropped = {axis % max(x.dim(), 1) for axis in axes}
-    return x.view(
-        [n for i, n in enumerate(x.shape) if i not in dropped or not statically_known_true(n == 1)]
-    )
+    ones = {axis for axis in dropped if x.dim() and statically_known_true(x.shape[axis] == 1)}
+    return x.view([size for axis, size in enumerate(x.shape) if axis not in ones])
 
 
-@_for(_RULES, aten.copy.default)
+@_decomposes(aten.copy.default)
 def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     return NotImplemented if source.shape == x.shape else aten.copy(x, source.expand(x.shape))
 
 
-@_for(_RULES, aten.slice.Tensor)
+@_decomposes(aten.slice.Tensor)
 def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     """A table cut to a symbolic length. ONNX's Slice would hide a length that passes its end."""
     size, start = x.shape[dim], start or 0
@@ -422,7 +410,7 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: in
 
 
 def _strided_places(x: Tensor, size: Any, stride: Any, offset: Any) -> tuple[Tensor, Tensor]:
-    """`x` in the order of its memory, and where in that the elements of a view lie."""
+    """Put `x` in the order of its memory, and find where in that the elements of a view lie."""
     stored = x.permute(x.dim_order())
     start = 0 if offset is None else offset - x.storage_offset()
     last = start + sum((count - 1) * step for count, step in zip(size, stride))
@@ -434,21 +422,21 @@ def _strided_places(x: Tensor, size: Any, stride: Any, offset: Any) -> tuple[Ten
     return stored, places.flatten()
 
 
-@_for(_RULES, aten.as_strided.default)
+@_decomposes(aten.as_strided.default)
 def _as_strided(x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
     """Strides are about memory, and the exporter takes `x` for all of it, in row-major order."""
     stored, places = _strided_places(x, size, stride, offset)
     return stored.flatten()[places].view(size)
 
 
-@_for(_RULES, aten.as_strided_scatter.default)
+@_decomposes(aten.as_strided_scatter.default)
 def _write_strided(x: Tensor, source: Tensor, size: Any, stride: Any, offset: Any = None) -> Tensor:
     stored, places = _strided_places(x, size, stride, offset)
     written = stored.flatten().scatter(0, places, source.flatten()).view(stored.shape)
     return written.permute(np.argsort(x.dim_order()).tolist())
 
 
-@_for(_RULES, aten.diagonal_scatter.default)
+@_decomposes(aten.diagonal_scatter.default)
 def _write_diagonal(x: Tensor, source: Tensor, offset: int = 0, a: int = 0, b: int = 1) -> Tensor:
     matrices = x.movedim((a, b), (-2, -1))
     rows, columns = map(torch.arange, matrices.shape[-2:])
@@ -463,40 +451,38 @@ def _in_rows(diagonal: Tensor, first: int, count: int) -> Tensor:
     return padded.index_select(-1, torch.arange(count))[..., None]
 
 
-@_for(_RULES, aten.unfold_backward.default)
+@_decomposes(aten.unfold_backward.default)
 def _write_windows(windows: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Any:
     """A write through `unfold` becomes this op, which gives 0 where no window lies."""
     if size != step or not statically_known_true(shape[dim] % size == 0):
-        raise Error(
-            "PyTorch exports a write through unfold wrongly, unless its windows tile the axis"
-        )
+        raise Error("PyTorch exports a write through unfold wrongly, unless it tiles the axis")
     return NotImplemented
 
 
-@_for(_RULES, aten.take.default)
+@_decomposes(aten.take.default)
 def _take(x: Tensor, indices: Tensor) -> Tensor:
     return x.flatten().index_select(0, indices.flatten()).view(indices.shape)
 
 
-@_for(_RULES, aten.masked_select.default)
+@_decomposes(aten.masked_select.default)
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     return x.flatten()[mask.flatten()]
 
 
 def _under(indices: Tensor, source: Tensor) -> Tensor:
-    """PyTorch lets a scatter's source be larger than its indices."""
+    """Cut a scatter's source to its indices, than which PyTorch lets it be larger."""
     return source[tuple(map(slice, indices.shape))] if source.dim() else source
 
 
-@_for_each(aten.scatter.src, aten.scatter_add.default)
+@_decomposes_each(aten.scatter.src, aten.scatter_add.default)
 def _scatter(op: Any, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Any:
     if source.numel() == indices.numel():
         return NotImplemented
     return op(x, dim, indices, _under(indices, source))
 
 
-@_for(_RULES, aten.scatter_reduce.two)
+@_decomposes(aten.scatter_reduce.two)
 def _scatter_reduce(
     x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Any:
@@ -509,15 +495,14 @@ def _scatter_reduce(
         x = x.scatter(dim, indices, neutral.get(reduce, source))
     if reduce != "mean":
         return x.scatter_reduce(dim, indices, source, reduce)
-    counts = torch.full(x.shape, int(include_self)).scatter_add(
-        dim, indices, torch.ones_like(indices)
-    )
+    ones = torch.ones_like(indices)
+    counts = torch.full(x.shape, int(include_self)).scatter_add(dim, indices, ones)
     rounding = None if x.is_floating_point() else "floor"
     total = x.scatter_add(dim, indices, source)
     return total.div(counts.clamp(min=1), rounding_mode=rounding).to(x.dtype)
 
 
-@_for(_RULES, aten.index_put.default)
+@_decomposes(aten.index_put.default)
 def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
     """One value through a mask needs no size that depends on the data."""
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
@@ -531,7 +516,7 @@ def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bo
 # Windows.
 
 
-@_for_each(aten.avg_pool2d.default, aten.avg_pool3d.default)
+@_decomposes_each(aten.avg_pool2d.default, aten.avg_pool3d.default)
 def _average_pool(
     op: Any,
     x: Tensor,
@@ -542,13 +527,12 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor: int | None = None,
 ) -> Any:
-    """The exporter passes over `divisor_override`."""
+    """Apply `divisor_override`, which the exporter ignores."""
     if divisor is None:
         return NotImplemented
     rank = 2 if op is aten.avg_pool2d.default else 3
-    kernel, stride, padding = (
-        list(y) * (rank // len(y)) for y in (kernel, stride or kernel, padding)
-    )
+    given = kernel, stride or kernel, padding
+    kernel, stride, padding = (list(y) * (rank // len(y)) for y in given)
     sums = op(_widened(x), kernel, stride, padding, ceil_mode, False)
     for axis in range(-rank, 0):
         starts = torch.arange(sums.shape[axis]) * stride[axis] - padding[axis]
@@ -557,16 +541,15 @@ def _average_pool(
     return (sums / divisor).to(x.dtype)
 
 
-@_for(_RULES, aten._adaptive_avg_pool3d.default)
+@_decomposes(aten._adaptive_avg_pool3d.default)
 def _adaptive_average_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
     planes = aten._adaptive_avg_pool2d(_widened(x).flatten(0, -3), sizes[1:])
-    columns = aten._adaptive_avg_pool2d(
-        planes.reshape(-1, x.shape[-3], sizes[1] * sizes[2]), (sizes[0], sizes[1] * sizes[2])
-    )
+    area = sizes[1] * sizes[2]
+    columns = aten._adaptive_avg_pool2d(planes.reshape(-1, x.shape[-3], area), (sizes[0], area))
     return columns.reshape(*x.shape[:-3], *sizes).to(x.dtype)
 
 
-@_for(_RULES, aten.upsample_nearest2d.vec)
+@_decomposes(aten.upsample_nearest2d.vec)
 def _nearest(x: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | None) -> Tensor:
     for axis, size in enumerate(x.shape[2:]):
         if factors and factors[axis] % 1 == 0:  # this keeps a symbolic size simple
@@ -582,8 +565,9 @@ def _nearest(x: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | 
     return x
 
 
-@_for_each(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)
-def _linear(op: Any, x: Tensor, sizes: Any, align_corners: bool, factors: Any) -> Any:
+@_decomposes(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec)
+@_decomposes(aten.upsample_trilinear3d.vec)
+def _linear(x: Tensor, sizes: Any, align_corners: bool, factors: Any) -> Any:
     """PyTorch leaves alone an axis whose size stays, whatever its factor."""
     kept = [
         1.0 if isinstance(size, int) and int(size * factor) == size else factor
@@ -597,14 +581,14 @@ def _linear(op: Any, x: Tensor, sizes: Any, align_corners: bool, factors: Any) -
     return torch._decomp.decompositions._upsample_linear(x, counts, align_corners, scales)
 
 
-@_for(_RULES, aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)
+@_decomposes(aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)
 def _antialiased(x: Tensor, sizes: Sequence[int], align_corners: bool, *factors: Any) -> Any:
     if align_corners or any(f and f * a != b for f, a, b in zip(factors, x.shape[2:], sizes)):
         raise Error("an antialiased resize needs align_corners=False, and a size or an exact scale")
     return NotImplemented
 
 
-@_for(_RULES, _FLASH)
+@_decomposes(_FLASH)
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **keywords: Any
 ) -> tuple[Tensor, Tensor]:

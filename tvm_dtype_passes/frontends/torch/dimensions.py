@@ -23,7 +23,7 @@ def name_dimensions(inputs: Iterable[Any], exported: ExportedProgram) -> None:
 
 
 def with_derived_sizes(shapes: Shapes | None, exported: ExportedProgram) -> Shapes | None:
-    """To ONNX, `2*batch` is a name that has nothing to do with `batch`."""
+    """Add the sizes such as `2*batch`, which to ONNX have nothing to do with `batch`."""
     if not isinstance(shapes, Mapping):
         return shapes
     given = {sympy.Symbol(str(n)): size for n, size in shapes.items() if isinstance(size, Integral)}
@@ -40,11 +40,8 @@ def merge_equal_sizes(graph: onnx.GraphProto, program: Program) -> bool:
     merged: dict[str, str] = {}
     for excess in (node.attrs["excess"] for node in program.main.nodes if node.op == "require"):
         pair = dims.symbols_in(excess)
-        if (
-            len(pair) == 2
-            and all(map(dims.is_named, pair))
-            and shape_constraints.is_equality(excess, *pair)
-        ):
+        is_named_pair = len(pair) == 2 and all(map(dims.is_named, pair))
+        if is_named_pair and shape_constraints.is_equality(excess, *pair):
             kept, dropped = sorted((merged.get(x.name, x.name) for x in pair), key=_users_first)
             merged = {old: kept if new == dropped else new for old, new in merged.items()}
             merged[dropped] = kept

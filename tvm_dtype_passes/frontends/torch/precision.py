@@ -15,7 +15,7 @@ _CAST = torch.ops.prims.convert_element_type.default  # a model's own casts are 
 OUR_CAST = "convert_element_type"  # what its results are called
 _SCALAR = torch.ops.aten.scalar_tensor.default
 
-_HALVES = torch.float16, torch.bfloat16
+HALVES = torch.float16, torch.bfloat16
 _REDUCTIONS = ("cumprod", "cumsum", "mean", "prod", "sum")
 # Apart from the elementwise ops and the reductions, these take several steps.
 _FORMULAS = ("_log_softmax", "_softmax", "addmv", "var")
@@ -43,11 +43,9 @@ def compute_as_pytorch(program: ExportedProgram) -> None:
 
 def _working_dtype(node: Node) -> torch.dtype | None:
     name, result = node.target.overloadpacket.__name__, _dtype_of(node)
-    is_elementwise = torch.Tag.pointwise in node.target.tags and name not in (
-        *_SELECTIONS,
-        OUR_CAST,
-    )
-    if result in _HALVES and (is_elementwise or name in (*_REDUCTIONS, *_FORMULAS)):
+    is_exact = name in (*_SELECTIONS, OUR_CAST)
+    is_elementwise = torch.Tag.pointwise in node.target.tags and not is_exact
+    if result in HALVES and (is_elementwise or name in (*_REDUCTIONS, *_FORMULAS)):
         return torch.float32
     return result if name in ("cat", *_REDUCTIONS) else None
 
@@ -75,7 +73,7 @@ def _compute_in(node: Node, dtype: torch.dtype, program: ExportedProgram) -> Non
 
 
 def _make_tensors_of_floats(node: Node) -> None:
-    """A number that follows from sizes is float64, and the exporter would not convert it."""
+    """Convert the float64 numbers that follow from sizes, which the exporter would not do."""
     is_double = torch.float64 in map(_dtype_of, node.args)
     options = {"dtype": torch.float64 if is_double else torch.float32}
     with node.graph.inserting_before(node):

@@ -12,30 +12,23 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only, tree_unfla
 
 from ...errors import require
 from ...graph.program import Node, Runtime
-
-_HALVES = (torch.float16, torch.bfloat16)
+from .precision import HALVES
+from .size_assumptions import user_inputs
 
 
 def runtimes_of(exported: ExportedProgram, inputs: list[str]) -> tuple[Runtime, ...]:
-    """Which casts to 16 bits round in our import cannot be told in PyTorch's graph, so three
-    readings are tried: none does, those of weights do, or all do.
+    """List three readings of the program, which takes the tensors that we call `inputs`.
 
-    `inputs` are our names for the tensors that it takes."""
+    Its graph does not tell which casts to 16 bits round in our import: none, weights', or all.
+    """
     checksums = _checksums(exported)
 
-    def run(
-        rounds: Callable[[Any], bool], feeds: dict[str, np.ndarray], _: list[Node]
-    ) -> list[np.ndarray]:
+    def run(rounds: Callable[[Any], bool], feeds: dict[str, np.ndarray], _: list[Node]) -> Any:
         require(_checksums(exported) == checksums, "its weights have changed since it was compiled")
         tensors = (torch.from_numpy(np.array(feeds[name])) for name in inputs)
-        given = exported.graph_signature.input_specs
-        leaves = [
-            spec.arg.value if hasattr(spec.arg, "value") else next(tensors)
-            for spec in given
-            if spec.kind.name == "USER_INPUT"
-        ]
+        leaves = [x.value if hasattr(x, "value") else next(tensors) for x in user_inputs(exported)]
         arguments, keywords = tree_unflatten(leaves, exported.call_spec.in_spec)
-        module = _unguarded(exported)
+        module = _module_for_any_dtypes(exported)
         with torch.no_grad(), _InFloat32(rounds):
             results = module(*arguments, **keywords)
         return [np.asarray(_wide(x)) for x in tree_leaves(results) if x is not None]
@@ -45,22 +38,20 @@ def runtimes_of(exported: ExportedProgram, inputs: list[str]) -> tuple[Runtime, 
 
 
 def _checksums(exported: ExportedProgram) -> list[int]:
-    """The program shares its weights with a network that may go on being trained."""
+    """Hash the weights, which the program shares with a network that may go on being trained."""
     stored = [*exported.state_dict.values(), *exported.constants.values()]
-    flat = (
-        x.detach().cpu().contiguous().view(-1) for x in stored if torch.is_tensor(x) and x.numel()
-    )
+    tensors = (x.detach().cpu() for x in stored if torch.is_tensor(x) and x.numel())
+    flat = (x.contiguous().view(-1) for x in tensors)
     return [zlib.crc32(x.clone().view(torch.uint8).numpy().data) for x in flat]
 
 
-def _unguarded(exported: ExportedProgram) -> Any:
+def _module_for_any_dtypes(exported: ExportedProgram) -> Any:
     autocast = torch.ops.higher_order.wrap_with_autocast
     if any(node.target is autocast and node.args[2] for node in exported.graph.nodes):
         exported = exported.run_decompositions({})  # this writes out the casts of each region
     module = exported.module()
-    for node in module.graph.find_nodes(
-        op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
-    ):
+    assertion = torch.ops.aten._assert_tensor_metadata.default
+    for node in module.graph.find_nodes(op="call_function", target=assertion):
         module.graph.erase_node(node)  # it insists on the old dtypes
     module.recompile()
     return module
@@ -68,13 +59,12 @@ def _unguarded(exported: ExportedProgram) -> Any:
 
 def _wide(item: Any) -> Any:
     if isinstance(item, torch.dtype):
-        return torch.float32 if item in _HALVES else item
-    return item.float() if torch.is_tensor(item) and item.dtype in _HALVES else item
+        return torch.float32 if item in HALVES else item
+    return item.float() if torch.is_tensor(item) and item.dtype in HALVES else item
 
 
 class _InFloat32(torch.overrides.TorchFunctionMode):
-    """Each op gets float32 for 16 bits. An op that names a dtype rounds to it, if its operand
-    `rounds`."""
+    """Gives ops float32 for 16 bits. One that names a dtype rounds, if its operand `rounds`."""
 
     def __init__(self, rounds: Callable[[Any], bool]) -> None:
         super().__init__()
@@ -82,7 +72,7 @@ class _InFloat32(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
-        named = [x for x in tree_leaves(given) if isinstance(x, torch.dtype) and x in _HALVES]
+        named = [x for x in tree_leaves(given) if isinstance(x, torch.dtype) and x in HALVES]
         is_rounded = bool(named) and self._rounds(next(iter(args), None))
         args, kwargs = tree_map(_wide, given)
         result = function(*args, **kwargs)

@@ -1,6 +1,6 @@
 """Tests at run time what a program assumed of its sizes, such as `n % 2 == 0` for a branch.
 
-PyTorch states each guard as a Python expression. That is translated here, and never executed.
+PyTorch states each as a Python expression, its "guard". That is translated, and never executed.
 """
 
 import ast
@@ -17,8 +17,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 from torch.utils._sympy.printers import PythonPrinter
 
 from ...errors import Error
-from ...graph import shape_constraints
-from ...graph.builder import Builder, constant, emit, op, stating_needs
+from ...graph.builder import Builder, constant, emit, op, require_at_most
 from ...graph.casts import cast
 from ...graph.indexing import scalar
 from ...graph.program import Node, Value
@@ -28,7 +27,13 @@ _SIZE = re.compile(r"\.size\(\)\[(\d+)\]")
 _OF_MEMORY = re.compile(r"\.(stride|storage_offset)\(")  # a feed's layout does not matter to us
 
 
-def guard_nodes(exported: ExportedProgram, inputs: list[Value]) -> list[Node]:
+def user_inputs(exported: ExportedProgram) -> list[Any]:
+    """List the arguments that a caller passes: tensors, sizes and constants."""
+    specs = exported.graph_signature.input_specs
+    return [spec.arg for spec in specs if spec.kind.name == "USER_INPUT"]
+
+
+def assumption_checks(exported: ExportedProgram, inputs: list[Value]) -> list[Node]:
     """The nodes that refuse the sizes for which the graph does not hold."""
     by_name = {value.name: value for value in inputs}
     examples = {node.name: node.meta.get("val") for node in exported.graph.nodes}
@@ -47,7 +52,7 @@ def guard_nodes(exported: ExportedProgram, inputs: list[Value]) -> list[Node]:
 
 
 def _symbolic_sizes(value: Value, example: Any) -> Iterator[tuple[str, Any, Value]]:
-    """Each with the variable that stands for it in a guard, and with its value in a run."""
+    """Yield an input's symbolic sizes, each with its variable and its value in a run."""
     if isinstance(example, torch.SymInt):
         yield value.name, example, value
     for axis, size in enumerate(getattr(example, "shape", ())):
@@ -62,15 +67,12 @@ def _require_ranges(exported: ExportedProgram, value: Value, example: Any) -> No
             bounds = exported.range_constraints[size.node.expr]
             # PyTorch writes 2 for a size without a minimum, and lets 0 and 1 pass.
             low, high = int(bounds.lower) if bounds.lower > 2 else 0, int(min(bounds.upper, 2**62))
-            with stating_needs():
-                for pair in [(low, dim)] + [(dim, high)] * (high < 2**62):
-                    shape_constraints.at_most(
-                        *pair, problem, value.name, dim, low, str(bounds.upper)
-                    )
+            for pair in [(low, dim)] + [(dim, high)] * (high < 2**62):
+                require_at_most(*pair, problem, value.name, dim, low, str(bounds.upper))
 
 
 def _relations(expected: list[tuple[Any, Value]], variables: dict[str, Value]) -> Iterator[str]:
-    """That a size such as `2*n` is one. This also gives PyTorch's symbols their values."""
+    """Yield the conditions for sizes such as `2*n`, and give PyTorch's symbols their values."""
     names = {value: name for name, value in variables.items()}
     for size, actual in sorted(expected, key=lambda pair: not pair[0].is_Symbol):
         unknown = [symbol for symbol in size.free_symbols if symbol.name not in variables]
@@ -82,7 +84,7 @@ def _relations(expected: list[tuple[Any, Value]], variables: dict[str, Value]) -
 
 
 def _assertions(exported: ExportedProgram, variables: Mapping[str, Value]) -> Iterator[str]:
-    """Those in the graph that are about the inputs' sizes. A guard may be deferred to one."""
+    """Yield the graph's assertions on the inputs' sizes, to which PyTorch may defer a guard."""
     target = torch.ops.aten._assert_scalar.default
     for node in exported.graph.find_nodes(op="call_function", target=target):
         claim = getattr(node.args[0], "meta", {}).get("val")
@@ -92,19 +94,16 @@ def _assertions(exported: ExportedProgram, variables: Mapping[str, Value]) -> It
 
 
 def _guards(exported: ExportedProgram) -> Iterator[str]:
-    """With `x_size0` for PyTorch's `L['x'].size()[0]`."""
+    """Yield PyTorch's guards, with `x_size0` for its `L['x'].size()[0]`."""
     arguments, keywords = exported.example_inputs or ((), {})
     parameters = exported.module_call_graph[0].signature.forward_arg_names or ()
     paths = (path for path, _ in tree_leaves_with_path(dict(zip(parameters, arguments)) | keywords))
-    specs = (
-        spec for spec in exported.graph_signature.input_specs if spec.kind.name == "USER_INPUT"
-    )
     sources: dict[str, str] = {}
-    for position, spec in enumerate(specs):
+    for position, argument in enumerate(user_inputs(exported)):
         path = next(paths, ())
         packed = re.sub(r"^\['(\w+)_(\d+)'\]", r"['\1'][\2]", keystr(path))  # one of `*args`
         aliases = f"['flat_args'][{position}]", *filter(None, (packed, keystr(path)))
-        sources |= {f"L{source}": spec.arg.name for source in aliases}
+        sources |= {f"L{source}": argument.name for source in aliases}
     for guard in itertools.filterfalse(_OF_MEMORY.search, exported._guards_code):
         for source in sorted(sources, key=len, reverse=True):
             guard = guard.replace(source, sources[source])
@@ -118,8 +117,7 @@ def _require(condition: str, variables: Mapping[str, Value]) -> None:
         raise Error(f"the program holds only if {condition}, which cannot be tested") from error
     (size,) = sizes(op.maximum(excess, 0)) if None in entries(excess) else entries(excess)
     shown = re.sub(r"_size(\d+)\b", r".shape[\1]", condition)
-    with stating_needs():
-        shape_constraints.at_most(size, 0, f"the program was exported only for sizes with {shown}")
+    require_at_most(size, 0, f"the program was exported only for sizes with {shown}")
 
 
 def _excess(condition: ast.expr, variables: Mapping[str, Value]) -> Value:
@@ -161,7 +159,7 @@ def _number(expression: ast.expr, variables: Mapping[str, Value]) -> Value:
 
 
 def _arithmetic(name: str, *operands: Value, dtype: str = "int64") -> Value:
-    """In float64 once a float takes part, as Python's is."""
+    """Apply an op, in float64 once a float takes part, as Python's is."""
     dtype = "float64" if any(x.dtype == "float64" for x in operands) else dtype
     first, *others = (cast(x, dtype) for x in operands)
     return functools.reduce(functools.partial(emit, name), others, first)

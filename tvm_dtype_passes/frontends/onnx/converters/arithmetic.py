@@ -16,7 +16,7 @@ from ....graph.program import Value
 from ....reference.size_arithmetic import is_nonnegative
 from ..files import element_type
 from ..folding import elements, known
-from .operands import axis_of, number, option, single, tensor
+from .operands import axis_of, choice, number, single, tensor
 from .table import CONVERTERS, Converter, converts
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Floor IsNaN Log Relu Round"
@@ -45,7 +45,7 @@ _BINARY = {
 
 
 def _broadcasting(function: Callable[[Value, Value], Value]) -> Converter:
-    """Before opset 7, `axis` says where the second operand's axes begin."""
+    """Wrap a binary op. Before opset 7, `axis` says where the second operand's axes begin."""
 
     def convert(a: Value, b: Value, *, broadcast: int = 0, axis: int | None = None) -> Value:
         if broadcast and axis is not None:
@@ -60,6 +60,8 @@ CONVERTERS.update({name: getattr(op, neutral) for name, neutral in _UNARY.items(
 CONVERTERS.update({name: _broadcasting(getattr(op, neutral)) for name, neutral in _BINARY.items()})
 CONVERTERS.update(
     Where=op.where,
+    Mean=in_float32(lambda *terms: _total(*terms) / len(terms)),
+    Sum=lambda *terms: _total(*terms) if len(terms) <= 2 else in_float32(_total)(*terms),
     LeakyRelu=op.leaky_relu,
     Reciprocal=lambda x: 1 / x,
     Max=lambda *terms: functools.reduce(op.maximum, terms),
@@ -77,15 +79,9 @@ def convert(x: Value, dtype: str) -> Value:
     return x if x.dtype == dtype else op.cast(x, dtype=dtype)
 
 
-@converts("Cast")
-def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
-    """`saturate` and `round_mode` are about casts to float8, which are refused."""
-    return convert(x, element_type(to, "the result"))
-
-
-@converts("CastLike")
-def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "") -> Value:
-    return convert(x, like.dtype)
+# `saturate` and `round_mode` are about casts to float8, which are refused.
+CONVERTERS["Cast"] = lambda x, *, to, **_: convert(x, element_type(to, "the result"))
+CONVERTERS["CastLike"] = lambda x, like, **_: convert(x, like.dtype)
 
 
 @converts("Dropout")
@@ -97,19 +93,8 @@ def _dropout(
     return x, op.full(True, shape=x.shape, dtype="bool")
 
 
-@converts("Sum")
-def _sum(*terms: Value) -> Value:
-    return _total(*terms) if len(terms) <= 2 else in_float32(_total)(*terms)
-
-
 def _total(*terms: Value) -> Value:
     return functools.reduce(op.add, terms)
-
-
-@converts("Mean")
-@in_float32
-def _mean(*terms: Value) -> Value:
-    return _total(*terms) / len(terms)
 
 
 @converts("Div")
@@ -123,7 +108,7 @@ def _divide(a: Value, b: Value) -> Value:
 
 @converts("Mod")
 def _mod(a: Value, b: Value, *, fmod: int) -> Value:
-    return emit(option("fmod", fmod, {0: "floor_mod", 1: "mod"}), a, b)
+    return emit(choice("fmod", fmod, {0: "floor_mod", 1: "mod"}), a, b)
 
 
 @converts("Pow")
@@ -138,17 +123,15 @@ def _power(base: Value, exponent: Value) -> Value:
             exponent = cast(exponent, base.dtype)
     pair = {base.dtype, exponent.dtype}
     if len(pair) == 1:
-        common = base.dtype
-    elif pair <= set(dtypes.INTEGERS):
-        common = "int64"
-    else:
-        common = "float32" if pair <= {*dtypes.HALVES, "float32"} else "float64"
+        return op.power(base, exponent)
+    floats = "float32" if pair <= {*dtypes.HALVES, "float32"} else "float64"
+    common = "int64" if pair <= set(dtypes.INTEGERS) else floats
     return cast(op.power(cast(base, common), cast(exponent, common)), base.dtype)
 
 
 @converts("BitShift")
 def _bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
-    name = option("direction", direction, {"LEFT": "left_shift", "RIGHT": "right_shift"})
+    name = choice("direction", direction, {"LEFT": "left_shift", "RIGHT": "right_shift"})
     last = np.iinfo(x.dtype).bits - 1
     in_range = (amount >= 0) & (amount <= last)  # LLVM leaves other shifts undefined
     shifted = emit(name, x, op.where(in_range, amount, last))
@@ -169,11 +152,11 @@ def _bit_cast(x: Value, *, to: int) -> Value:
 
 @converts("Clip")
 def _clip(x: Value, min: Any = None, max: Any = None) -> Value:
-    bounds = (
-        single(tensor(extreme if bound is None else bound, x.dtype))
-        for bound, extreme in zip((min, max), dtypes.extremes(x.dtype))
-    )
-    return x if min is None and max is None else op.clip(x, *bounds)
+    if min is None and max is None:
+        return x
+    lowest, highest = dtypes.extremes(x.dtype)
+    bounds = lowest if min is None else min, highest if max is None else max
+    return op.clip(x, *(single(tensor(bound, x.dtype)) for bound in bounds))
 
 
 @converts("IsInf")
@@ -192,7 +175,7 @@ def _erf(x: Value) -> Value:
 
 @converts("Gelu")
 def _gelu(x: Value, *, approximate: str) -> Value:
-    return emit(option("approximate", approximate, {"none": "gelu", "tanh": "gelu_tanh"}), x)
+    return emit(choice("approximate", approximate, {"none": "gelu", "tanh": "gelu_tanh"}), x)
 
 
 @converts("PRelu")
@@ -210,7 +193,7 @@ def _shrink(x: Value, *, bias: float, lambd: float) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    """`exp(x) - 1`, without its cancellation near zero."""
+    """Compute `exp(x) - 1`, without its cancellation near zero."""
     return op.where(op.abs(x) < 1, op.tanh(x * 0.5) * (op.exp(x) + 1), op.exp(x) - 1)
 
 

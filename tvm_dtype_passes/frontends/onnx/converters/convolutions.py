@@ -7,24 +7,16 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .... import dtypes
+from ....dtypes import accumulator
 from ....errors import require
-from ....graph import dims
+from ....graph import dims, indexing
 from ....graph.builder import emit, op
 from ....graph.casts import cast, in_float32
 from ....graph.dims import Dim, Shape
-from ....graph.indexing import (
-    along,
-    broadcast,
-    coordinates,
-    permute,
-    positions,
-    reshape,
-    scalar,
-    slice_axis,
-)
+from ....graph.indexing import along, coordinates, permute, positions, reshape, scalar
 from ....graph.program import Value
 from ....graph.shapes import window_counts
-from .operands import accumulator, flat, in_range, numbers, option, sizes, unsqueeze
+from .operands import choice, flat, in_range, numbers, sizes, unsqueeze
 from .reductions import first_true, reduce
 from .table import CONVERTERS, converts
 
@@ -63,7 +55,8 @@ class Window:
         for axis, (size, stride) in enumerate(zip(spatial, strides)):
             reach = dilations[axis] * (kernel_shape[axis] - 1) + 1
             same = (size + stride - 1) // stride * stride - stride + reach - size
-            before, after = _share(auto_pad, dims.maximum(dims.normal(same), 0), pads[axis::rank])
+            total = dims.maximum(dims.normal(same), 0)
+            before, after = _split_padding(auto_pad, total, pads[axis::rank])
             padding.append((before, after))
             # With ceil_mode a last window may be incomplete, but it starts before the padding.
             free = size + before + after - reach
@@ -84,10 +77,8 @@ class Window:
 
     def counts(self, spatial: Shape) -> Shape:
         """How many positions the window takes along each axis."""
-        counts = window_counts(
-            (1, 1, *spatial), self.shape, self.strides, self.dilation, self.margins
-        )
-        return tuple(map(dims.normal, counts))
+        sliding = self.shape, self.strides, self.dilation, self.margins
+        return tuple(map(dims.normal, window_counts((1, 1, *spatial), *sliding)))
 
     def slide(self, name: str, x: Value, *weight: Value, fill: float = 0, **attrs: Any) -> Value:
         """Emit a neutral op, after an explicit pad with `fill` if it needs one."""
@@ -105,19 +96,18 @@ class Window:
         y = _pad(x, self.margins, fill)
         for axis in reversed(range(len(counts))):
             starts = unsqueeze(positions(counts[axis]) * self.strides[axis], 1)
-            y = op.take(
-                y, starts + positions(self.shape[axis]) * self.dilation[axis], axis=axis + 2
-            )
+            offsets = positions(self.shape[axis]) * self.dilation[axis]
+            y = op.take(y, starts + offsets, axis=axis + 2)
         y = permute(y, (0, 1, *range(2, y.rank, 2), *range(3, y.rank, 2)))
         return reshape(y, (*x.shape[:2], *counts, dims.size(self.shape)))
 
 
-def _share(auto_pad: str, total: Dim, explicit: Sequence[int]) -> tuple[Dim, Dim]:
+def _split_padding(auto_pad: str, total: Dim, explicit: Sequence[int]) -> tuple[Dim, Dim]:
     """The padding before and after an axis, where keeping its size would take `total`."""
     half = dims.normal(total // 2)
     rest = dims.normal(total - half)
     shares = {"SAME_UPPER": (half, rest), "SAME_LOWER": (rest, half), "VALID": (0, 0)}
-    return option("auto_pad", auto_pad, {"NOTSET": tuple(explicit), **shares})
+    return choice("auto_pad", auto_pad, {"NOTSET": tuple(explicit), **shares})
 
 
 def _pad(x: Value, padding: Padding, fill: float) -> Value:
@@ -167,7 +157,7 @@ def _conv_transpose(
         total = dims.normal(whole - (output_shape[axis - rank] if output_shape else size * stride))
         require(isinstance(total, int), "output_shape needs an input of static size")
         mode = "SAME_LOWER" if output_shape and auto_pad != "SAME_UPPER" else auto_pad
-        before, after = _share(mode, max(total, 0), window.padding[axis])
+        before, after = _split_padding(mode, max(total, 0), window.padding[axis])
         trims.append((before, after - extra + (min(total, 0) if "SAME" in mode else 0)))
     y = op.conv_transpose(
         x,
@@ -219,9 +209,8 @@ def _average_pool(x: Value, *, count_include_pad: int = 0, **sliding: Any) -> Va
     present = _pad(present, window.padding, bool(count_include_pad))
     present = _pad(present, tuple((0, extra) for extra in window.overhang), 0)
     inside = Window.over(present.shape[2:], window.shape, window.strides, window.dilation)
-    return cast(
-        window.slide("avg_pool", cast(x, dtype)) / inside.slide("avg_pool", present), x.dtype
-    )
+    mean = window.slide("avg_pool", cast(x, dtype)) / inside.slide("avg_pool", present)
+    return cast(mean, x.dtype)
 
 
 def _powers(x: Value, p: float) -> Value:
@@ -260,9 +249,8 @@ def _max_unpool(
     shape = (*x.shape[:2], *((n - 1) * stride + k - sum(pads) for n, stride, k, pads in parts))
     shape = shape if output_shape is None else tuple(sizes(output_shape))
     zeros = op.full(0, shape=(dims.size(shape),), dtype=x.dtype)
-    return reshape(
-        op.scatter_elements(zeros, in_range(flat(indices), *zeros.shape), flat(x), axis=0), shape
-    )
+    places = in_range(flat(indices), *zeros.shape)
+    return reshape(op.scatter_elements(zeros, places, flat(x), axis=0), shape)
 
 
 @converts("Col2Im")
@@ -276,7 +264,6 @@ def _col2im(columns: Value, image_shape: Value, block_shape: Value, **sliding: A
     planes = columns.shape[0], dims.normal(columns.shape[1] // taps)
     terms = reshape(columns, (*planes, pixels.shape[0]))
     zeros = op.full(0, shape=(*planes, area + 1), dtype=columns.dtype)
-    image = op.scatter_elements(
-        zeros, broadcast(pixels, terms.shape), terms, axis=2, reduction="add"
-    )
-    return reshape(slice_axis(image, 2, 1, area), (*planes, *spatial))
+    pixels = indexing.broadcast(pixels, terms.shape)
+    image = op.scatter_elements(zeros, pixels, terms, axis=2, reduction="add")
+    return reshape(indexing.slice_axis(image, 2, 1, area), (*planes, *spatial))

@@ -13,8 +13,8 @@ from ....graph.indexing import coordinates, positions, scalar
 from ....graph.program import Value
 from ..files import check_dtype, element_type
 from ..folding import known
-from .operands import axis_of, entries, option, pick, single, sizes, unsqueeze, vector
-from .table import converts
+from .operands import axis_of, choice, entries, pick, range_length, single, sizes, unsqueeze, vector
+from .table import CONVERTERS, converts
 
 _CONSTANT_DTYPES = {
     "value": None,
@@ -29,7 +29,7 @@ _CONSTANT_DTYPES = {
 def _constant(**attributes: Any) -> Value:
     require(len(attributes) == 1, "a constant has exactly one attribute")
     ((name, data),) = attributes.items()
-    return constant(data, option("attribute", name, _CONSTANT_DTYPES))
+    return constant(data, choice("attribute", name, _CONSTANT_DTYPES))
 
 
 @converts("ConstantOfShape")
@@ -38,14 +38,8 @@ def _constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Valu
     return op.full(fill, shape=tuple(sizes(shape)), dtype=check_dtype(fill.dtype, "the result"))
 
 
-@converts("Shape")
-def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return vector(x.shape[start:end])
-
-
-@converts("Size")
-def _size(x: Value) -> Value:
-    return scalar(dims.size(x.shape))
+CONVERTERS["Shape"] = lambda x, *, start=0, end=None: vector(x.shape[start:end])
+CONVERTERS["Size"] = lambda x: scalar(dims.size(x.shape))
 
 
 @converts("EyeLike")
@@ -77,9 +71,7 @@ def _range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
         quotient = op.ceil((limit - start) / delta)
         (count,) = sizes(op.maximum(op.where(op.abs(quotient) < 2.0**62, quotient, 0), 0))
     else:
-        stride = op.maximum(op.abs(delta), 1)
-        span = op.maximum((limit - start) * op.sign(delta), 0)
-        (count,) = sizes((span + (stride - 1)) // stride)
+        count = range_length(start, limit, delta)
         if entries(start) == [0] and step == 1:
             return cast(positions(count), dtype)
     return cast(start + cast(positions(count), working) * delta, dtype)

@@ -2,23 +2,15 @@
 
 from .... import dtypes
 from ....errors import require
-from ....graph import dims
+from ....graph import dims, indexing
 from ....graph.builder import op
 from ....graph.casts import cast, in_float32
 from ....graph.dims import Shape
-from ....graph.indexing import (
-    along,
-    broadcast,
-    coordinates,
-    reshape,
-    scalar,
-    slice_axis,
-    with_shape,
-)
+from ....graph.indexing import broadcast, coordinates, reshape, scalar, slice_axis, with_shape
 from ....graph.program import Value
 from ....graph.scattering import flat_operands, uncovered_sizes
 from ..folding import known
-from .operands import axis_of, in_range, option, pick, static, tensor
+from .operands import axis_of, choice, in_range, pick, static, tensor
 from .table import converts
 
 
@@ -43,7 +35,7 @@ def _gather_from_corner(x: Value, indices: Value, axis: int) -> Value:
 
 
 def _rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value]:
-    """`x` with its indexed axes made one, and the row that each tuple of indices then means."""
+    """Merge the indexed axes of `x`, and find the row that each tuple of indices then means."""
     depth = batch_dims + static(indices.shape[-1], "the length of an index")
     require(0 <= batch_dims < indices.rank and depth <= x.rank, f"{indices} cannot index {x}")
     indices = with_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]))
@@ -86,7 +78,7 @@ def _scatter(x: Value, indices: Value, updates: Value, axis: int, reduction: str
     if reduction == "mean":
         return _scatter_mean(x, indices, updates, axis)
     names = {"none": "update"} | {name: name for name in ("add", "mul", "max", "min")}
-    name = option("reduction", reduction, names)
+    name = choice("reduction", reduction, names)
     if uncovered_sizes(x, indices, axis):
         operands = flat_operands(x, indices, updates, axis)
         return reshape(op.scatter_elements(*operands, axis=0, reduction=name), x.shape)
@@ -117,9 +109,9 @@ def _tensor_scatter(
     require(axis > 0, "the axis cannot be the batch's")
     indices = coordinates(update.shape, axis)
     if starts is not None:
-        indices = indices + along(starts, [0], cache.rank)
+        indices = indices + indexing.along(starts, [0], cache.rank)
     length = cache.shape[axis]
-    if option("mode", mode, {"linear": False, "circular": True}):
+    if choice("mode", mode, {"linear": False, "circular": True}):
         indices = indices % scalar(dims.maximum(length, 1))
     else:  # no start counts from the end
         indices = in_range(op.where(indices < 0, scalar(length), indices), length)
@@ -131,6 +123,7 @@ def _tensor_scatter(
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
     require({batch_axis, time_axis} == {0, 1}, "the batch and time axes must be 0 and 1")
     time = coordinates(x.shape, time_axis)
-    lengths = along(with_shape(cast(lengths, "int64"), [x.shape[batch_axis]]), [batch_axis], x.rank)
+    lengths = with_shape(cast(lengths, "int64"), [x.shape[batch_axis]])
+    lengths = indexing.along(lengths, [batch_axis], x.rank)
     source = in_range(op.where(time < lengths, lengths - 1 - time, time), x.shape[time_axis])
     return op.gather_elements(x, broadcast(source, x.shape), axis=time_axis)

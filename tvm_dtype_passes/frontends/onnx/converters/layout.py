@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....errors import require
-from ....graph import dims, shape_constraints, shapes
-from ....graph.builder import constant, op, stating_needs
+from ....graph import dims, shapes
+from ....graph.builder import constant, op, require_at_most, require_equal, stating_needs
 from ....graph.dims import Dim
 from ....graph.indexing import (
     broadcast,
@@ -23,20 +23,23 @@ from .operands import (
     Ints,
     axes_of,
     axis_of,
+    choice,
     concat,
     entries,
     flat,
     numbers,
-    option,
     pick,
+    range_length,
     single,
     sizes,
     tensor,
+    unsqueeze,
     vector,
 )
 from .table import CONVERTERS, converts
 
 CONVERTERS["Identity"] = lambda x: x
+CONVERTERS["Concat"] = lambda *parts, axis=1: concat(parts, axis_of(axis, parts[0].rank))
 
 
 @converts("Reshape")
@@ -44,9 +47,8 @@ def _reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
     wanted = entries(shape)
     if all(dim == -1 or is_nonnegative(dim) for dim in wanted):
         # A symbolic size is taken at its word: it is zero only where the tensor is empty anyway.
-        return reshape(
-            x, [x.shape[i] if d == 0 and not allowzero else d for i, d in enumerate(wanted)]
-        )
+        kept = [x.shape[i] if d == 0 and not allowzero else d for i, d in enumerate(wanted)]
+        return reshape(x, kept)
     target = flat(tensor(shape))
     if not allowzero:
         copied = vector([*x.shape, *[0] * len(wanted)][: len(wanted)])
@@ -65,9 +67,8 @@ def flatten(x: Value, *, axis: int) -> Value:
 def _squeeze(x: Value, axes: Ints | None = None) -> Value:
     if axes is None or not numbers(axes, "the axes"):
         problem = "Squeeze has no axes, and was imported for symbolic sizes other than 1, not {}"
-        with stating_needs():
-            for size in (size for size in x.shape if not isinstance(size, int)):
-                shape_constraints.at_most(dims.minimum(size, 2 - size), 0, problem, x.shape)
+        for size in (size for size in x.shape if not isinstance(size, int)):
+            require_at_most(dims.minimum(size, 2 - size), 0, problem, x.shape)
         return reshape(x, [dim for dim in x.shape if dim != 1])
     dropped = axes_of(axes, x.rank)
     x = with_shape(x, [1 if axis in dropped else dim for axis, dim in enumerate(x.shape)])
@@ -87,11 +88,6 @@ def _transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
     return permute(x, reversed(range(x.rank)) if not perm else axes_of(perm, x.rank))
 
 
-@converts("Concat")
-def _concat(*parts: Value, axis: int = 1) -> Value:
-    return concat(parts, axis_of(axis, parts[0].rank))
-
-
 @converts("Split")
 def split_up(
     x: Value, split: Ints | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0
@@ -106,10 +102,8 @@ def split_up(
     else:
         ends = list(itertools.accumulate(sizes(split)))
     require(len(ends) == outputs, f"{len(ends)} sizes do not make {outputs} parts")
-    with stating_needs():
-        shape_constraints.equal(
-            ends[-1], length, "parts that end at {} do not make the shape {}", tuple(ends), x.shape
-        )
+    problem = "parts that end at {} do not make the shape {}"
+    require_equal(ends[-1], length, problem, tuple(ends), x.shape)
     x = reshape(x, (*x.shape[:axis], ends[-1], *x.shape[axis + 1 :]))  # so that a module has it too
     return tuple(slice_axis(x, axis, a, b - a) for a, b in itertools.pairwise([0, *ends]))
 
@@ -138,13 +132,10 @@ def _slice(
 
 
 def _open_ended(bound: Dim, length: Dim) -> Dim:
-    """Exporters write 1e9 for "to the end". Relax would plan memory for as many elements."""
+    """Read exporters' 1e9 as "to the end". Relax would plan memory for as many elements."""
     if not isinstance(bound, int) or isinstance(length, int) or not 1e9 <= abs(bound) < 2**48:
         return bound
-    with stating_needs():
-        shape_constraints.at_most(
-            length, abs(bound) - 1, "a slice to {} would cut a size of {}", bound, length
-        )
+    require_at_most(length, abs(bound) - 1, "a slice to {} would cut a size of {}", bound, length)
     return 2**62 if bound > 0 else -(2**62)
 
 
@@ -155,9 +146,7 @@ def _slice_at_run_time(x: Value, axis: int, start: Value, stop: Value, step: Val
     start, stop = (op.where(bound < 0, bound + length, bound) for bound in (start, stop))
     start = op.minimum(op.maximum(start, 0), length - back)
     stop = op.minimum(op.maximum(stop, -back), length - back)
-    stride = op.maximum(op.abs(step), 1)
-    (count,) = sizes((op.maximum((stop - start) * op.sign(step), 0) + stride - 1) // stride)
-    return op.take(x, start + positions(count) * step, axis=axis)
+    return op.take(x, start + positions(range_length(start, stop, step)) * step, axis=axis)
 
 
 @converts("Expand")
@@ -175,26 +164,19 @@ def _tile(x: Value, repeats: Value) -> Value:
     for axis, count in enumerate(counts):
         before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
         if count != 1:
-            copies = broadcast(
-                reshape(x, (*before, 1, size, *after)), (*before, count, size, *after)
-            )
+            copies = broadcast(unsqueeze(x, axis), (*before, count, size, *after))
             x = reshape(copies, (*before, count * size, *after))
     return x
 
 
 @converts("Pad")
 def _pad(
-    x: Value,
-    pads: Ints = (),
-    value: Any = None,
-    axes: Ints | None = None,
-    *,
-    mode: str,
-    paddings: Ints | None = None,
+    x: Value, pads: Ints = (), value: Any = None, axes: Ints | None = None, **attributes: Any
 ) -> Value:
-    option("mode", mode, dict.fromkeys(["constant", "reflect", "edge", "wrap"]))
+    mode, pads = attributes["mode"], attributes.get("paddings", pads)  # its name in opset 1
+    choice("mode", mode, dict.fromkeys(["constant", "reflect", "edge", "wrap"]))
     padded = axes_of(range(x.rank) if axes is None else axes, x.rank)
-    amounts = flat(tensor(pads if paddings is None else paddings))
+    amounts = flat(tensor(pads))
     require(amounts.shape == (2 * len(padded),), f"the pads {amounts} do not suit {x}")
     added, removed = sizes(op.maximum(amounts, 0)), sizes(op.maximum(-amounts, 0))
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
@@ -205,16 +187,10 @@ def _pad(
 
     def extend(y: Value) -> Value:
         # Runtimes disagree on a reflection that passes the far edge, so a feed must not cause one.
-        with stating_needs():
-            for size, own, pair in zip(y.shape, x.shape, widths) if mode == "reflect" else ():
-                if pair != (0, 0) and not isinstance(own, int):
-                    shape_constraints.at_most(
-                        dims.maximum(*pair),
-                        dims.maximum(size - 1, 0),
-                        "cannot reflect {} by {}",
-                        y.shape,
-                        pair,
-                    )
+        for size, own, pair in zip(y.shape, x.shape, widths) if mode == "reflect" else ():
+            if pair != (0, 0) and not isinstance(own, int):
+                most = dims.maximum(size - 1, 0)
+                require_at_most(dims.maximum(*pair), most, "cannot reflect {} by {}", y.shape, pair)
         return op.pad(y, fill, widths=tuple(widths), mode=mode) if set(added) - {0} else y
 
     def crop(y: Value) -> Value:
@@ -235,11 +211,8 @@ def _trilu(x: Value, k: Value | None = None, *, upper: int) -> Value:
 def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     b, depth = blocksize, channels // blocksize**2
-    layouts = {
-        "DCR": ((b, b, depth), (0, 3, 4, 1, 5, 2)),
-        "CRD": ((depth, b, b), (0, 1, 4, 2, 5, 3)),
-    }
-    parts, order = option("mode", mode, layouts)
+    order = choice("mode", mode, {"DCR": (0, 3, 4, 1, 5, 2), "CRD": (0, 1, 4, 2, 5, 3)})
+    parts = (b, b, depth) if mode == "DCR" else (depth, b, b)
     blocks = permute(reshape(x, (batch, *parts, height, width)), order)
     return reshape(blocks, (batch, depth, height * b, width * b))
 
@@ -248,6 +221,6 @@ def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 def _space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     b = blocksize
-    order = option("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    order = choice("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
     blocks = permute(reshape(x, (batch, channels, height // b, b, width // b, b)), order)
     return reshape(blocks, (batch, channels * b * b, height // b, width // b))

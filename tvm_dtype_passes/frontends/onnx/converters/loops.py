@@ -14,7 +14,7 @@ from .... import dtypes
 from ....errors import require
 from ....graph import dims
 from ....graph.builder import Builder, append, branch, call, constant, current, op
-from ....graph.dims import Dim
+from ....graph.dims import Dim, Shape
 from ....graph.indexing import reshape, scalar
 from ....graph.program import Graph, Node, Value, defined_symbols, flatten, nest
 from ..expansion_limit import BUDGET
@@ -63,7 +63,7 @@ def _is_true(condition: Value) -> bool:
 def repeat(
     step: Step, trips: Value, state: list[Any], functions: Functions, go: Value | None = None
 ) -> tuple[list[Any], list[Value]]:
-    """The state after at most `trips` steps, and what they collected, along a new first axis."""
+    """Emit at most `trips` steps. Returns the state, and what they collected along a new axis."""
     go = always() if go is None else go
     (count,) = entries(trips)
     if isinstance(count, int) and _is_true(go) and (unrolled := _unroll(step, count, state)):
@@ -91,7 +91,7 @@ def repeat(
 
 
 def _unroll(step: Step, count: int, state: list[Any]) -> tuple[list[Any], list[Value]] | None:
-    """Gives up if the loop is long or may end early. What it emitted until then goes unused."""
+    """Unroll, or give up if the loop is long or may end early. What was emitted goes unused."""
     has_sequences = not all(isinstance(item, Value) for item in state)
     if not 0 < count <= (_MAX_UNROLLED_WITH_SEQUENCES if has_sequences else _MAX_UNROLLED):
         return None
@@ -114,7 +114,7 @@ def _unroll(step: Step, count: int, state: list[Any]) -> tuple[list[Any], list[V
 
 
 def _materialized(x: Any) -> Any:
-    """Fusion copies a value's formula to each of its uses, which would multiply with each step."""
+    """Store a value. Fusion would copy its formula to each use, more often with each step."""
     return op.barrier(x) if isinstance(x, Value) and dtypes.is_float(x.dtype) else x
 
 
@@ -128,7 +128,7 @@ class _Body:
 
     @staticmethod
     def trace(step: Step, initial: list[Value]) -> "_Body":
-        """Each dimension that the step changes becomes a symbol, until the state's type holds."""
+        """Trace a step, again and again, until each size that it changes has a symbol."""
         state = [Value(x.dtype, x.shape) for x in initial]
         varying: set[Dim] = set()
         while True:
@@ -137,12 +137,7 @@ class _Body:
                 go, after, collected = step(index, state)
             types = [[(x.dtype, x.rank) for x in _tensors(side)] for side in (state, after)]
             require(types[0] == types[1], f"the loop turns {state} into {after}")
-            shapes = [
-                tuple(
-                    m if m == n or m in varying else dims.fresh() for m, n in zip(a.shape, b.shape)
-                )
-                for a, b in zip(state, after)
-            ]
+            shapes = [_generalized(a.shape, b.shape, varying) for a, b in zip(state, after)]
             if shapes == [x.shape for x in state]:
                 break
             varying |= {d for shape, x in zip(shapes, initial) for d in shape if d not in x.shape}
@@ -180,13 +175,13 @@ class _Body:
         ]
 
     def _parameter(self, x: Value) -> Value:
-        """A parameter cannot mention the symbols from outside, which are bound only inside."""
+        """Make a parameter, without the symbols from outside, which are bound only inside."""
         shape = (dims.fresh() if dims.symbols_in(d) and self.is_fixed(d) else d for d in x.shape)
         found = Value(x.dtype, tuple(shape), x.name)
         return x if x in self.state and found.shape == x.shape else found
 
     def as_function(self, name: str) -> Graph:
-        """`name(first, count, *state, *environment)`, which runs one iteration or more."""
+        """Build `name(first, count, *state, *environment)`, which runs one iteration or more."""
         first, count = self.graph.inputs[0], Value("int64", ())
         originals, split = [*self.state, *self.captured], len(self.graph.inputs)
         parameters = list(map(self._parameter, originals))
@@ -197,9 +192,8 @@ class _Body:
             for x, p in zip(self.state, state):  # the state's values stay, for a trace to find
                 if x is not p:
                     append(Node("reshape", [p], [x], {"shape": x.shape}))
-            _substitute(
-                self.graph, {x: reshape(p, x.shape) for x, p in zip(self.captured, environment)}
-            )
+            passed = {x: reshape(p, x.shape) for x, p in zip(self.captured, environment)}
+            _substitute(self.graph, passed)
             current().nodes.extend(self.graph.nodes)
             return [*self.graph.outputs[:split], *(unsqueeze(y, 0) for y in self.collected)]
 
@@ -220,6 +214,10 @@ class _Body:
             results = branch(count <= 1, once, in_halves)
         carried = len(self.state) if _is_true(self.go) else None
         return builder.finish([first, count, *parameters], results, carried=carried)
+
+
+def _generalized(before: Shape, after: Shape, varying: set[Dim]) -> Shape:
+    return tuple(m if m == n or m in varying else dims.fresh() for m, n in zip(before, after))
 
 
 def _free_symbols(graph: Graph, captured: list[Value]) -> set[dims.Symbol]:

@@ -5,15 +5,15 @@ import string
 from collections.abc import Sequence
 
 from .... import dtypes
+from ....dtypes import accumulator
 from ....errors import require
 from ....graph import dims, shapes
-from ....graph.builder import op, stating_needs
+from ....graph.builder import op, require_broadcasts
 from ....graph.casts import cast, in_float32
 from ....graph.indexing import broadcast, coordinates, permute, positions, reshape, scalar
 from ....graph.program import Value
-from ....graph.shapes import SHAPES
 from .loops import Functions, always, repeat
-from .operands import accumulator, move_axis, wide
+from .operands import move_axis, wide
 from .reductions import reduce
 from .table import CONVERTERS, converts
 
@@ -22,19 +22,11 @@ CONVERTERS["MatMul"] = op.matmul
 
 @converts("Gemm")
 def _gemm(
-    a: Value,
-    b: Value,
-    c: Value | None = None,
-    *,
-    alpha: float,
-    beta: float,
-    transA: int,
-    transB: int,
-    broadcast: int = 1,
+    a: Value, b: Value, c: Value | None = None, *, alpha: float, beta: float, **flags: int
 ) -> Value:
     require(b.rank == 2, f"{b} is no matrix")
-    a = move_axis(a, -1, -2) if transA and a.rank > 1 else a
-    b = move_axis(b, -1, -2) if transB else b
+    a = move_axis(a, -1, -2) if flags["transA"] and a.rank > 1 else a
+    b = move_axis(b, -1, -2) if flags["transB"] else b
     if alpha == 1 and (c is None or beta == 0):
         return a @ b
     y = op.matmul(a, b, dtype=accumulator(a.dtype))
@@ -42,8 +34,7 @@ def _gemm(
         y = cast(y, "float64")
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
-        with stating_needs():
-            SHAPES["broadcast_to"](c.shape, y.shape)  # the product itself is never stretched
+        require_broadcasts(c.shape, y.shape)  # the product itself is never stretched
         y = y + (cast(c, y.dtype) if beta == 1 else cast(c, y.dtype) * beta)
     return cast(y, a.dtype)
 

@@ -11,7 +11,8 @@ from ....graph.casts import cast, in_float32
 from ....graph.indexing import along, broadcast, reshape
 from ....graph.program import Value, flatten
 from ..files import element_type
-from .operands import axes_of, axis_of, option, wide
+from .convolutions import Window
+from .operands import axes_of, axis_of, choice, wide
 from .reductions import Axes, reduce
 from .table import converts
 
@@ -81,26 +82,17 @@ def _group_norm(
     require(num_groups > 0, f"num_groups is {num_groups}")
     # Opset 18 has parameters for each group, and later ones for each channel.
     shape = num_groups, x.shape[1] // num_groups
-    vectors = [
-        reshape(broadcast(reshape(p, (num_groups, -1)), shape), x.shape[1:2]) for p in parameters
-    ]
-    axes = tuple(range(2, x.rank))
-    return _norm(
-        "group_norm", x, *vectors, axes=axes, along=(1,), groups=num_groups, epsilon=epsilon
-    )
+    tables = (broadcast(reshape(parameter, (num_groups, -1)), shape) for parameter in parameters)
+    vectors = [reshape(table, x.shape[1:2]) for table in tables]
+    attrs = {"axes": tuple(range(2, x.rank)), "groups": num_groups, "epsilon": epsilon}
+    return _norm("group_norm", x, *vectors, along=(1,), **attrs)
 
 
 @converts("BatchNormalization")
 def _batch_norm(
-    x: Value,
-    *parameters: Value,
-    epsilon: float,
-    momentum: float,
-    training_mode: int = 0,
-    spatial: int = 1,
-    is_test: int = 1,
+    x: Value, *parameters: Value, epsilon: float, momentum: float, training_mode: int = 0, **_: int
 ) -> tuple[Value, ...]:
-    """Without `spatial` the parameters have more axes, which is all that inference notices."""
+    # Without `spatial` the parameters have more axes, which is all that inference notices.
     if not training_mode:
         along = tuple(range(1, 1 + parameters[0].rank)) if x.rank > 1 else ()
         flags = {"momentum": None, "center": True, "scale": True}
@@ -127,7 +119,7 @@ def _mean_variance_norm(x: Value, *, axes: Sequence[int], epsilon: float = 1e-9)
 def _lp_norm(x: Value, *, axis: int, p: int) -> Value:
     axes = (axis_of(axis, x.rank),)
     norms = {1: reduce("sum", op.abs(x), axes), 2: op.sqrt(reduce("sum", x * x, axes))}
-    norm = option("p", p, norms)
+    norm = choice("p", p, norms)
     return x / op.where(op.equal(norm, 0), 1, norm)
 
 
@@ -135,12 +127,6 @@ def _lp_norm(x: Value, *, axis: int, p: int) -> Value:
 @in_float32
 def _local_response_norm(x: Value, *, size: int, alpha: float, beta: float, bias: float) -> Value:
     squares = reshape(x * x, (x.shape[0], 1, x.shape[1], dims.size(x.shape[2:])))
-    mean = op.avg_pool(
-        squares,
-        window=(size, 1),
-        strides=(1, 1),
-        dilation=(1, 1),
-        padding=(((size - 1) // 2, size // 2), (0, 0)),
-        count_padding=True,
-    )
+    window = Window.over(squares.shape[2:], (size, 1), pads=((size - 1) // 2, 0, size // 2, 0))
+    mean = window.slide("avg_pool", squares, count_padding=True)
     return x / op.power(reshape(mean, x.shape) * alpha + bias, beta)

@@ -5,11 +5,11 @@ from typing import Any, TypeAlias
 
 from .... import dtypes
 from ....errors import Error, option_text, require
-from ....graph import dims, shape_constraints
-from ....graph.builder import constant, op, stating_needs
+from ....graph import dims
+from ....graph.builder import constant, op, require_at_most
 from ....graph.casts import cast
 from ....graph.dims import Dim
-from ....graph.indexing import from_start, measure, permute, reshape, scalar, slice_axis
+from ....graph.indexing import bind_sizes, from_start, permute, reshape, scalar, slice_axis
 from ....graph.program import Value
 from ....reference.size_arithmetic import is_nonnegative
 from ..folding import elements, known
@@ -18,13 +18,13 @@ from ..folding import elements, known
 Ints: TypeAlias = Value | Sequence[int] | int
 
 
-def option(name: str, value: Any, choices: Mapping[Any, Any]) -> Any:
+def choice(name: str, value: Any, choices: Mapping[Any, Any]) -> Any:
     require(value in choices, f"{name}={value!r} is not one of {', '.join(map(str, choices))}")
     return choices[value]
 
 
 def optional(operands: Sequence[Any], count: int) -> list[Any]:
-    """`count` operands, with None for those that are left out, or empty to say the same."""
+    """Pad to `count` operands, with None for those that are left out, or empty to say the same."""
     given = [None if x is None or 0 in x.shape else x for x in operands]
     return given + [None] * (count - len(given))
 
@@ -61,11 +61,8 @@ def number(x: Any, what: str) -> Any:
 
 
 def static(dim: Dim, what: str) -> int:
-    require(
-        isinstance(dim, int),
-        f"{what} must be static, not {dim}; fix it with {option_text('shapes=')}",
-        "shapes",
-    )
+    problem = f"{what} must be static, not {dim}; fix it with {option_text('shapes=')}"
+    require(isinstance(dim, int), problem, "shapes")
     return dim
 
 
@@ -92,14 +89,19 @@ def entries(x: Ints) -> list[Dim | None]:
 def sizes(x: Ints) -> list[Dim]:
     """A short vector of sizes as dimensions, measured at run time where they are not known."""
     found = entries(x)
-    with stating_needs():
-        for size in (size for size in found if size is not None):
-            shape_constraints.at_most(0, size, "{} are no sizes", tuple(found))
-    measured = measure(flat(tensor(x))) if None in found else found
+    for size in (size for size in found if size is not None):
+        require_at_most(0, size, "{} are no sizes", tuple(found))
+    measured = bind_sizes(flat(tensor(x))) if None in found else found
     return [
         other if size is None else size if is_nonnegative(size) else dims.maximum(size, 0)
         for size, other in zip(found, measured)
     ]
+
+
+def range_length(start: Value, stop: Value, step: Value) -> Dim:
+    """Count the elements of `range(start, stop, step)`."""
+    span, stride = op.maximum((stop - start) * op.sign(step), 0), op.maximum(op.abs(step), 1)
+    return sizes((span + (stride - 1)) // stride)[0]
 
 
 def vector(shape: Iterable[Dim]) -> Value:
@@ -111,11 +113,7 @@ def vector(shape: Iterable[Dim]) -> Value:
 
 
 def wide(x: Value) -> Value:
-    return cast(x, accumulator(x.dtype))
-
-
-def accumulator(dtype: str) -> str:
-    return "float32" if dtype in dtypes.HALVES else dtype
+    return cast(x, dtypes.accumulator(x.dtype))
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
@@ -149,7 +147,7 @@ def flip(x: Value, axis: int) -> Value:
 
 
 def in_range(indices: Value, size: Dim) -> Value:
-    """Indices that may count from the end, as int64 from 0 on. One outside `size` is an error."""
+    """Make negative indices count from the start, as int64. One outside `size` is an error."""
     array = known(indices)
     if array is None or not isinstance(size, int):
         return from_start(indices, size)

@@ -43,9 +43,8 @@ def _quantize_linear(
     saturate: int = 1,
 ) -> Value:
     if zero_point is None:
-        zero_point = constant(
-            0, element_type(output_dtype, "the result") if output_dtype else "uint8"
-        )
+        dtype = element_type(output_dtype, "the result") if output_dtype else "uint8"
+        zero_point = constant(0, dtype)
     division = element_type(precision, "precision") if precision else scale.dtype
     require(zero_point.dtype in dtypes.INTEGERS, f"cannot quantize to {zero_point.dtype}")
     scale, zero = (_broadcastable(p, x, axis, block_size) for p in (scale, zero_point))
@@ -53,7 +52,7 @@ def _quantize_linear(
 
 
 def in_a_dtype_of_tvm(x: Value) -> Value:
-    """Integers of a few bits stay integers, which our kernels pack again."""
+    """Convert to a dtype that TVM has. Integers of a few bits stay integers, for our kernels."""
     return x if x.dtype in dtypes.ALL else convert(x, "int8" if "int" in x.dtype else "float32")
 
 
@@ -87,7 +86,7 @@ def _dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
 
 
 def _centered(x: Value, zero_point: Value | None) -> Value:
-    """`x - zero_point`, in a dtype that holds it whether `x` is signed or not."""
+    """Subtract the zero point, in a dtype that holds it whether `x` is signed or not."""
     require(x.dtype in ("int8", "uint8"), f"{x} is not of 8-bit integers")
     if zero_point is None or ((array := known(zero_point)) is not None and not array.any()):
         return cast(x, "int16")
@@ -116,7 +115,7 @@ def _conv_integer(
 
 
 def _requantize(total: Value, scales: list[Value], scale: Value, zero_point: Value) -> Value:
-    """float64 holds an int32 total exactly."""
+    """Quantize an int32 total again, by way of float64, which holds it exactly."""
     require(zero_point.dtype in dtypes.INTEGERS, f"cannot quantize to {zero_point.dtype}")
     first, second = (cast(factor, "float64") for factor in scales)
     return quantize(cast(total, "float64") * first * second, scale, zero_point, zero_point.dtype)

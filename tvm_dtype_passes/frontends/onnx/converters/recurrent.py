@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from ....dtypes import accumulator
 from ....errors import require
 from ....graph.builder import op
 from ....graph.casts import cast
@@ -14,7 +15,7 @@ from .arithmetic import elu, hard_sigmoid
 from .gathering import reverse_sequence
 from .layout import split_up
 from .loops import Functions, always, repeat
-from .operands import accumulator, flip, move_axis, option, pick, stack, unsqueeze, wide
+from .operands import choice, flip, move_axis, pick, stack, unsqueeze, wide
 from .table import CONVERTERS
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -48,9 +49,8 @@ class _Cell:
     input_forget: int = 0
 
     def activate(self, which: int, x: Value) -> Value:
-        return self.activations[which](
-            x if self.clip is None else op.clip(x, -self.clip, self.clip)
-        )
+        clipped = x if self.clip is None else op.clip(x, -self.clip, self.clip)
+        return self.activations[which](clipped)
 
     def rnn(self, x: Value, h: Value) -> list[Value]:
         return [self.activate(0, x + h @ self.weights + self.bias)]
@@ -82,11 +82,11 @@ def _gates(x: Value, count: int) -> tuple[Value, ...]:
 
 
 def _bind_activations(names: Sequence[str], *supplies: Sequence[float]) -> list[Activation]:
-    """The alphas and the betas go, in order, to the activations that take one."""
+    """Hand the alphas and the betas, in order, to the activations that take one."""
     remaining = [iter(supply) for supply in supplies]
     bound: list[Activation] = []
     for name in names:
-        function, defaults = option("activation", name.lower(), _ACTIVATIONS)
+        function, defaults = choice("activation", name.lower(), _ACTIVATIONS)
         numbers = [next(supply, default) for supply, default in zip(remaining, defaults)]
         bound.append(functools.partial(function, **dict(zip(["alpha", "beta"], numbers))))
     return bound
@@ -144,7 +144,7 @@ def _recurrent(
     **variant: int,
 ) -> tuple[Value, ...]:
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    directions = option("direction", direction, ways)
+    directions = choice("direction", direction, ways)
     suits = r.shape[0] == len(directions) and hidden_size in (None, r.shape[2])
     require(suits, f"the weights {r} do not suit direction and hidden_size")
     names = activations or usual_activations * len(directions)

@@ -84,7 +84,7 @@ def _running(name: str) -> Converter:
 
 
 def _normalizing(function: Callable[..., Value]) -> Converter:
-    """Before opset 13, these work on all the axes from `axis` on together."""
+    """Wrap a softmax. Before opset 13, it works on all the axes from `axis` on together."""
 
     def convert(x: Value, *, axis: int, opset: int) -> Value:
         axis = axis_of(axis, x.rank)

@@ -14,7 +14,7 @@ from ....graph.indexing import along, positions
 from ....graph.program import Value
 from ..folding import known
 from .interpolation import cubic, is_inside, linear, neighbours, real, to_index
-from .operands import axes_of, option, optional, pick, sizes, tensor
+from .operands import axes_of, choice, optional, pick, sizes, tensor
 from .table import converts
 
 # The weight of an element at a distance, and how far it can be and still have one.
@@ -62,14 +62,14 @@ class _Axis:
             "tf_half_pixel_for_nn": centres,
         }
         if self.crop is None:
-            return option("coordinate_transformation_mode", transformation, formulas)
+            return choice("coordinate_transformation_mode", transformation, formulas)
         start, end = self.crop
         span = (end - start) * (length - 1)
         return start * (length - 1) + op.where(count > 1, y * span / gaps, span / 2)
 
 
 def _as_float32(x: Value) -> Value:
-    """So that 10 * 0.7 is 7 and 3 / 0.6 is 5, as in ONNX Runtime and PyTorch, and not just less."""
+    """Round to float32, so that 10 * 0.7 is 7 and 3 / 0.6 is 5, as in ONNX Runtime and PyTorch."""
     return cast(op.cast(x, dtype="float32"), "float64")
 
 
@@ -82,7 +82,7 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 
 
 def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_Axis]:
-    plans = []
+    resizes = []
     for position, axis in enumerate(axes):
         length, scale = x.shape[axis], cast(pick(scales, 0, position), "float64")
         factor = known(scale)
@@ -92,23 +92,23 @@ def _by_scales(x: Value, axes: Sequence[int], scales: Value) -> list[_Axis]:
         else:
             (count,) = sizes(op.floor(_as_float32(real(length) * scale)))
         is_inexact = factor is None or factor % 1 != 0
-        plans.append(_Axis(axis, length, count, scale, real(1), is_inexact=is_inexact))
-    return plans
+        resizes.append(_Axis(axis, length, count, scale, real(1), is_inexact=is_inexact))
+    return resizes
 
 
 def _by_sizes(x: Value, axes: Sequence[int], counts: Sequence[Dim], policy: str) -> list[_Axis]:
-    plans = []
+    resizes = []
     for axis, count in zip(axes, counts):
         unit = real(x.shape[axis])
         stretched = unit if count == x.shape[axis] else real(count)
-        plans.append(_Axis(axis, x.shape[axis], count, stretched, unit))
+        resizes.append(_Axis(axis, x.shape[axis], count, stretched, unit))
     policies = {"stretch": None, "not_larger": op.minimum, "not_smaller": op.maximum}
-    if extreme := option("keep_aspect_ratio_policy", policy, policies):
-        scale = functools.reduce(extreme, (plan.scale for plan in plans))
-        for plan in plans:
-            (plan.count,) = sizes(op.floor(scale * plan.unit + 0.5))
-            plan.stretched, plan.unit = scale, real(1)
-    return plans
+    if extreme := choice("keep_aspect_ratio_policy", policy, policies):
+        scale = functools.reduce(extreme, (resize.scale for resize in resizes))
+        for resize in resizes:
+            (resize.count,) = sizes(op.floor(scale * resize.unit + 0.5))
+            resize.stretched, resize.unit = scale, real(1)
+    return resizes
 
 
 @converts("Resize", "Upsample")
@@ -135,30 +135,30 @@ def _resize(
     target = scales if counts is None else counts
     require(target.shape == (len(resized),), f"{target} does not suit the axes {resized}")
     if counts is None:
-        plans = _by_scales(x, resized, target)
+        resizes = _by_scales(x, resized, target)
     else:
-        plans = _by_sizes(x, resized, sizes(counts), keep_aspect_ratio_policy)
+        resizes = _by_sizes(x, resized, sizes(counts), keep_aspect_ratio_policy)
     if coordinate_transformation_mode == "tf_crop_and_resize":
-        require(roi is not None and roi.shape == (2 * len(plans),), "roi does not suit the axes")
-        for position, plan in enumerate(plans):
-            start, end = (pick(roi, 0, position + offset) for offset in (0, len(plans)))
-            plan.crop = cast(start, "float64"), cast(end, "float64")
+        require(roi is not None and roi.shape == (2 * len(resizes),), "roi does not suit the axes")
+        for position, resize in enumerate(resizes):
+            start, end = (pick(roi, 0, position + offset) for offset in (0, len(resizes)))
+            resize.crop = cast(start, "float64"), cast(end, "float64")
 
     kernels = {"linear": (linear, 1), "cubic": (functools.partial(cubic, a=cubic_coeff_a), 2)}
-    kernel = option("mode", mode, {"nearest": None, "bilinear": kernels["linear"], **kernels})
+    kernel = choice("mode", mode, {"nearest": None, "bilinear": kernels["linear"], **kernels})
     y = x if kernel is None or dtypes.is_float(x.dtype) else cast(x, "float64")
     kept, taps = constant(True), {}
-    for plan in plans:
-        if plan.is_unchanged():
+    for resize in resizes:
+        if resize.is_unchanged():
             continue
-        sources = plan.sources(coordinate_transformation_mode, is_nearest=kernel is None)
+        sources = resize.sources(coordinate_transformation_mode, is_nearest=kernel is None)
         if kernel:
-            taps[plan.axis] = _taps(plan, sources, kernel, antialias, exclude_outside)
+            taps[resize.axis] = _taps(resize, sources, kernel, antialias, exclude_outside)
         else:
-            nearest = _nearest(sources, plan, nearest_mode)
-            y = op.take(y, to_index(nearest, plan.length), axis=plan.axis)
-        if plan.crop:
-            kept = kept & along(is_inside(sources, plan.length), [plan.axis], x.rank)
+            nearest = _nearest(sources, resize, nearest_mode)
+            y = op.take(y, to_index(nearest, resize.length), axis=resize.axis)
+        if resize.crop:
+            kept = kept & along(is_inside(sources, resize.length), [resize.axis], x.rank)
     if taps:
         operands = tuple(part for pair in taps.values() for part in pair)
         y = op.interpolate(y, *operands, axes=tuple(taps), method=mode.removeprefix("bi"))
@@ -170,23 +170,23 @@ def _resize(
     return cast(y, x.dtype)
 
 
-def _nearest(sources: Value, plan: _Axis, nearest_mode: str) -> Value:
+def _nearest(sources: Value, resize: _Axis, nearest_mode: str) -> Value:
     if nearest_mode:
-        return option("nearest_mode", nearest_mode, _ROUNDINGS)(sources)
-    return op.where(plan.scale < 1, op.ceil(sources), op.floor(sources))  # before opset 11
+        return choice("nearest_mode", nearest_mode, _ROUNDINGS)(sources)
+    return op.where(resize.scale < 1, op.ceil(sources), op.floor(sources))  # before opset 11
 
 
 def _taps(
-    plan: _Axis, sources: Value, kernel: _Kernel, antialias: int, exclude_outside: int
+    resize: _Axis, sources: Value, kernel: _Kernel, antialias: int, exclude_outside: int
 ) -> tuple[Value, Value]:
-    """For each element of the result along an axis, the indices that it reads and their weights."""
+    """Find the indices that each element of the result reads along an axis, and their weights."""
     weight_at, radius = kernel
-    squeeze = op.minimum(plan.scale, 1) if antialias else real(1)
+    squeeze = op.minimum(resize.scale, 1) if antialias else real(1)
     (radius,) = sizes(op.ceil(radius / squeeze))
     places, distances = neighbours(sources, radius)
     weights = weight_at(distances * squeeze)
     if exclude_outside:
-        weights = op.where(is_inside(places, plan.length), weights, 0)
+        weights = op.where(is_inside(places, resize.length), weights, 0)
     if antialias or exclude_outside:
         weights = weights / op.sum(weights, axes=(1,), keepdims=True)
-    return to_index(places, plan.length), weights
+    return to_index(places, resize.length), weights

@@ -13,7 +13,7 @@ from ....graph.indexing import along, broadcast, coordinates, permute, positions
 from ....graph.program import Value
 from .convolutions import kernel_window
 from .interpolation import Taps, cubic, is_inside, linear, neighbours, real, weighted_terms
-from .operands import option, pick, sizes, unsqueeze, wide
+from .operands import choice, pick, sizes, unsqueeze, wide
 from .reductions import reduce
 from .table import converts
 
@@ -39,7 +39,7 @@ def _zero_outside(taps: Taps, size: Dim) -> Taps:
 
 
 def _reflected(taps: Taps, size: Dim, align_corners: int) -> Taps:
-    """The mirrors stand on the outer elements if the corners are aligned, else beside them."""
+    """Reflect at the outer elements if the corners are aligned, else beside them."""
     places, weights = taps
     beside = 0 if align_corners else 1
     period = real(dims.maximum(2 * (size - 1 + beside), 1), places.dtype)
@@ -54,13 +54,13 @@ def _grid_sample(
     require(dtypes.is_float(x.dtype) or mode == "nearest", f"cannot interpolate {x.dtype}")
     require(grid.rank == x.rank and grid.shape[-1] == x.rank - 2, f"{grid} does not suit {x}")
     modes = {"nearest": _nearest_taps, "linear": _linear_taps, "cubic": _cubic_taps}
-    taps_of = option("mode", mode.removeprefix("bi"), modes)
+    taps_of = choice("mode", mode.removeprefix("bi"), modes)
     paddings = {
         "zeros": _zero_outside,
         "border": lambda taps, size: taps,
         "reflection": lambda taps, size: _reflected(taps, size, align_corners),
     }
-    padded = option("padding_mode", padding_mode, paddings)
+    padded = choice("padding_mode", padding_mode, paddings)
     points = reshape(wide(grid), (x.shape[0], dims.size(grid.shape[1:-1]), x.rank - 2))
     taps = []
     for axis, size in enumerate(x.shape[2:]):
@@ -74,7 +74,7 @@ def _grid_sample(
 @converts("AffineGrid")
 @in_float32
 def _affine_grid(theta: Value, size: Value, *, align_corners: int) -> Value:
-    """ONNX's own definition squeezes a batch of one away."""
+    """Build a sampling grid. ONNX's own definition squeezes a batch of one away."""
     batch, _, *spatial = sizes(size)
     rank = len(spatial)
     suits = theta.shape[1:] == (rank, rank + 1)
@@ -146,7 +146,7 @@ def _roi_align(
 ) -> Value:
     """Every bin is sampled as often as the largest region's, and the surplus is masked."""
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0}
-    shift = option("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
+    shift = choice("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
     corners = rois * spatial_scale - shift
     points, used = [], []  # along the axes: region, bin row, bin column, sample row, sample column
     for axis, bins in enumerate([output_height, output_width]):
@@ -169,7 +169,7 @@ def _roi_align(
         places, weights = _linear_taps(op.minimum(op.maximum(point, 0), length - 1))
         taps.append((places, op.where(unsqueeze((point >= -1) & (point <= length), 2), weights, 0)))
     terms = weighted_terms(unsqueeze(permute(x, (1, 0, 2, 3)), 0), taps)
-    name, neutral = option("mode", mode, {"avg": ("sum", 0), "max": ("max", -math.inf)})
+    name, neutral = choice("mode", mode, {"avg": ("sum", 0), "max": ("max", -math.inf)})
     is_used = used[0] & used[1]
     values = op.where(is_used, reshape(reduce(name, terms, (3,)), (x.shape[1], *shape)), neutral)
     y = reduce(name, values, (4, 5), keepdims=False)

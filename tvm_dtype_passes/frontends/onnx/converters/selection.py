@@ -96,9 +96,8 @@ def _unique(
     starts = _true_positions(is_new)
     ends = slice_axis(concat([starts, vector([length])], 0), 0, 1, starts.shape[0])
     first, counts = _take(order, starts), ends - starts
-    inverse = op.scatter_elements(
-        index, order, op.cumsum(cast(is_new, "int64"), axis=0) - 1, axis=0
-    )
+    groups = op.cumsum(cast(is_new, "int64"), axis=0) - 1
+    inverse = op.scatter_elements(index, order, groups, axis=0)
     if not sorted:
         arrival = _argsort(first)
         first, counts = _take(first, arrival), _take(counts, arrival)

@@ -65,9 +65,7 @@ def _split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) ->
     require(each > 0 and length // each <= _MAX_LENGTH, f"cannot split {x} into parts of {each}")
     if split is None and not keepdims:
         return [pick(x, axis, index) for index in range(length)]
-    return [
-        slice_axis(x, axis, start, min(each, length - start)) for start in range(0, length, each)
-    ]
+    return [slice_axis(x, axis, at, min(each, length - at)) for at in range(0, length, each)]
 
 
 @converts("SequenceMap")

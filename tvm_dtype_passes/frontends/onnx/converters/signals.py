@@ -56,9 +56,8 @@ def _stft(
     hop = op.maximum(cast(single(hop), "int64"), 1)
     (count,) = sizes(scalar(x.shape[1] - width) // hop + 1)
     frames = op.take(x, unsqueeze(positions(count) * hop, 1) + positions(width), axis=1)
-    return _transform(
-        frames if window is None else frames * unsqueeze(window, 1), width, 0, onesided
-    )
+    frames = frames if window is None else frames * unsqueeze(window, 1)
+    return _transform(frames, width, 0, onesided)
 
 
 @converts("MelWeightMatrix")

@@ -12,7 +12,7 @@ CONVERTERS: dict[str, Converter] = {}
 
 
 def in_microsoft(*op_types: str) -> Callable[[_C], _C]:
-    """For ONNX Runtime's own ops. onnx has no schema of them, so the signature is one."""
+    """Register ONNX Runtime's own ops. onnx has no schema of them, so the signature is one."""
     return converts(*(f"com.microsoft.{name}" for name in op_types))
 
 

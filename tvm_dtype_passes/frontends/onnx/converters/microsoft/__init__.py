@@ -1,6 +1,7 @@
 """The ops that ONNX Runtime's optimizers and quantizers write, as its CPU computes them.
 
 A converter's parameters are all that it implements, so any other input or attribute is refused.
+A `Literal` lists the values of an attribute that it implements.
 It returns None for a result that it does not implement.
 """
 

@@ -2,18 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from ..... import dtypes
+from .....dtypes import accumulator
 from .....errors import require
-from .....graph import dims, shape_constraints
-from .....graph.builder import constant, op, stating_needs
+from .....graph import dims
+from .....graph.builder import constant, op, require_broadcasts, require_equal
 from .....graph.casts import cast
 from .....graph.dims import Dim
 from .....graph.indexing import permute, positions, reshape, scalar, slice_axis, with_shape
 from .....graph.program import Value
-from .....graph.shapes import SHAPES
-from ..operands import accumulator, concat, pick, stack, static, unsqueeze, wide
+from ..operands import concat, pick, stack, static, unsqueeze, wide
 from ..table import in_microsoft
 from .fused_products import biased, integer_product
 
@@ -34,10 +34,9 @@ def _attention(
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = _MASKED,
-    do_rotary: int = 0,
-    past_present_share_buffer: int = 0,
+    do_rotary: Literal[0] = 0,
+    past_present_share_buffer: Literal[0] = 0,
 ) -> tuple[Value | None, ...]:
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = biased(op.matmul(x, weights, dtype=accumulator(x.dtype)), bias)
     settings = mask, attention_bias, unidirectional, scale, mask_filter_value
     return _of_projected(projected, past, num_heads, qkv_hidden_sizes, x.dtype, *settings)
@@ -59,10 +58,9 @@ def _quantized_attention(
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = _MASKED,
-    do_rotary: int = 0,
-    past_present_share_buffer: int = 0,
+    do_rotary: Literal[0] = 0,
+    past_present_share_buffer: Literal[0] = 0,
 ) -> tuple[Value | None, ...]:
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     parameters = wide(x_scale), weight_scale, x_zero_point, weight_zero_point, bias
     settings = mask, None, unidirectional, scale, mask_filter_value
     projected = integer_product(x, weights, *parameters)
@@ -85,7 +83,7 @@ def _multi_head_attention(
     scale: float = 0.0,
     mask_filter_value: float = _MASKED,
 ) -> tuple[Value, ...]:
-    """Keys and values of the rank 4 come from a cache, and are in heads already."""
+    # Keys and values of the rank 4 come from a cache, and are in heads already.
     ranks = query.rank, key.rank, value.rank
     require(ranks in ((3, 3, 3), (3, 4, 4)), f"operands of the ranks {ranks} are not supported")
     require((past_key is None) == (past_value is None), "a past needs both keys and values")
@@ -93,18 +91,12 @@ def _multi_head_attention(
     parts = [wide(x) for x in (query, key, value)]
     if bias is not None:
         widths = [x.shape[2] if x.rank == 3 else x.shape[1] * x.shape[3] for x in parts]
-        parts = [
-            biased(x, b) if x.rank == 3 else x for x, b in zip(parts, split_last(bias, widths))
-        ]
+        biases = split_last(bias, widths)
+        parts = [biased(x, b) if x.rank == 3 else x for x, b in zip(parts, biases)]
     q, k, v = (in_heads(x, num_heads) if x.rank == 3 else x for x in parts)
     settings = mask, attention_bias, unidirectional, scale, mask_filter_value
     results = _attend(q, k, v, (past_key, past_value), *settings)
     return tuple(cast(result, query.dtype) for result in results)
-
-
-def _refuse(**flags: int) -> None:
-    for name, is_set in flags.items():
-        require(not is_set, f"{name} is not supported")
 
 
 def split_last(x: Value, widths: Sequence[Dim]) -> list[Value]:
@@ -122,7 +114,7 @@ def in_heads(x: Value, heads: int) -> Value:
 def _of_projected(
     x: Value, past: Value | None, heads: int, widths: Sequence[int], dtype: str, *settings: Any
 ) -> tuple[Value | None, ...]:
-    """For queries, keys and values side by side. Only those of one width make a present."""
+    """Attend, with queries, keys and values side by side. Only equal widths make a present."""
     require(x.rank == 3 and len(widths) in (0, 3), "the op needs a rank of 3, and three widths")
     q, k, v = (in_heads(part, heads) for part in split_last(x, widths or [x.shape[2] // 3] * 3))
     require(past is None or past.shape[:1] == (2,), f"{past} does not hold keys and values")
@@ -149,17 +141,13 @@ def _attend(
     total = k.shape[2]
     scores = (q * (scale or static(size, "a head's size") ** -0.5)) @ permute(k, (0, 1, 3, 2))
     if bias is not None:
-        with stating_needs():
-            SHAPES["broadcast_to"](bias.shape, scores.shape)
+        require_broadcasts(bias.shape, scores.shape)
         scores = scores + wide(bias)
     if mask is not None:
         penalty = constant(masked, scores.dtype)
         scores = scores + op.where(_is_seen(mask, batch, length, total), 0, penalty)
     if is_causal and length != 1:
-        with stating_needs():
-            shape_constraints.equal(
-                new, length, "unidirectional needs as many keys as its {} queries", length
-            )
+        require_equal(new, length, "unidirectional needs as many keys as its {} queries", length)
         is_ahead = positions(total) > unsqueeze(positions(length) + scalar(total - new), 1)
         scores = op.where(is_ahead, dtypes.limits("float32")[0], scores)
     y = permute(op.softmax(scores, axis=3) @ v, (0, 2, 1, 3))
@@ -167,7 +155,7 @@ def _attend(
 
 
 def _is_seen(mask: Value, batch: Dim, length: Dim, total: Dim) -> Value:
-    """From a flag for each key or each pair, or from each sequence's end and perhaps its start."""
+    """Read a mask: a flag for each key or pair, or each sequence's end and perhaps its start."""
     require(1 <= mask.rank <= 3, f"a mask of the rank {mask.rank} is not supported")
     if mask.rank == 3:
         return unsqueeze(with_shape(mask, (batch, length, total)), 1) > 0

@@ -1,7 +1,10 @@
 """Matrix products with something fused in, and those of quantized operands."""
 
+from typing import Literal
+
 import numpy as np
 
+from .....dtypes import accumulator
 from .....errors import Error, require
 from .....graph import dims
 from .....graph.builder import constant, emit, op
@@ -9,7 +12,7 @@ from .....graph.casts import cast
 from .....graph.indexing import along, permute, positions, reshape, slice_axis, with_shape
 from .....graph.program import Value
 from ...folding import known
-from ..operands import accumulator, axis_of, move_axis, option, single, wide
+from ..operands import axis_of, choice, move_axis, single, wide
 from ..quantization import in_a_dtype_of_tvm
 from ..table import CONVERTERS, in_microsoft
 
@@ -59,7 +62,7 @@ def _fused_gemm(
     if activation == "LeakyRelu":
         return op.leaky_relu(y, alpha=activation_alpha)
     names = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh", "LeakyRelu": None}
-    return emit(option("activation", activation, names), y)
+    return emit(choice("activation", activation, names), y)
 
 
 @in_microsoft("MatMulIntegerToFloat")
@@ -99,14 +102,12 @@ def _matmul_n_bits(
     K: int,
     N: int,
     block_size: int,
-    bits: int = 4,
+    bits: Literal[2, 4, 8] = 4,
     accuracy_level: int = 0,
-    weight_prepacked: int = 0,
+    weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    """`accuracy_level` is the least that will do, and float32 is the most."""
+    # `accuracy_level` is the least that will do, and float32 is the most.
     require(g_idx is None, "the input g_idx is not supported")
-    require(not weight_prepacked, "weights that are prepacked for a GPU are not supported")
-    require(bits in (2, 4, 8), f"bits={bits} is not one of 2, 4, 8")
     require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
     blocks = -(-K // block_size)
     codes = reshape(_unpacked(b, bits, N * blocks, block_size), (N, blocks, block_size))
@@ -128,17 +129,16 @@ def _gather_block_quantized(
     scales: Value,
     zero_points: Value | None = None,
     *,
-    bits: int = 4,
+    bits: Literal[2, 4, 8] = 4,
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """Only the rows that are gathered are dequantized. An index out of range gives zeros."""
+    """Gather rows, and dequantize only those. An index out of range gives zeros."""
     axis, blocked = axis_of(gather_axis, data.rank), axis_of(quantize_axis, data.rank)
     require(block_size >= 0 and scales.rank == data.rank, f"{scales} has no blocks of {data}")
     zeros = constant(0, "int8") if zero_points is None else zero_points
     if data.dtype == "uint8":
-        require(bits in (2, 4, 8), f"bits={bits} is not one of 2, 4, 8")
         data = _unpacked_like(data, bits, (*data.shape[:-1], data.shape[-1] * 8 // bits))
         middle = constant(2 ** (bits - 1), "uint8")
         zeros = middle if zero_points is None else _unpacked_like(zeros, bits, scales.shape)
@@ -148,7 +148,7 @@ def _gather_block_quantized(
     rows = op.where(is_inside, indices, 0) % count
 
     def gathered(x: Value, block: int) -> Value:
-        """For each element of the result. `x` has an element for each block."""
+        """Pick, for each element of the result, from `x`, which has one for each block."""
         x = in_a_dtype_of_tvm(x)
         if not x.rank:
             return x
@@ -173,8 +173,7 @@ def _unpacked(x: Value, bits: int, rows: int, count: int) -> Value:
     array, length = known(x), -(-count * bits // 8)
     if array is None:
         raise Error(f"packed numbers must be constant, but {x} is known only at run time")
-    require(
-        (x.dtype, array.size) == ("uint8", rows * length), f"{x} is not {rows} x {length} bytes"
-    )
+    is_packed = (x.dtype, array.size) == ("uint8", rows * length)
+    require(is_packed, f"{x} is not {rows} x {length} bytes")
     fields = [(array.reshape(rows, length) >> at) & (2**bits - 1) for at in range(0, 8, bits)]
     return constant(np.stack(fields, axis=2).reshape(rows, -1)[:, :count])

@@ -1,24 +1,14 @@
 """GroupQueryAttention: rotary positions, a cache, and attention whose heads share their keys."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..... import dtypes
 from .....errors import Error, require
-from .....graph import dims, shape_constraints
-from .....graph.builder import constant, op, stating_needs
+from .....graph import dims, indexing
+from .....graph.builder import constant, op, require_at_most
 from .....graph.casts import cast
 from .....graph.dims import Dim
-from .....graph.indexing import (
-    along,
-    broadcast,
-    from_start,
-    permute,
-    positions,
-    reshape,
-    scalar,
-    slice_axis,
-    with_shape,
-)
+from .....graph.indexing import along, broadcast, permute, positions, reshape, scalar, with_shape
 from .....graph.program import Value
 from ..operands import concat, flat, pick, sizes, static, unsqueeze, wide
 from ..table import in_microsoft
@@ -46,7 +36,7 @@ class _Cache(NamedTuple):
         return (op.maximum(tokens - scalar(self.past_rows), 0) + step - 1) // step * step
 
     def key_positions(self, queries: Value) -> Value:
-        """Of the past rows and then the new ones, with -1 for a row that holds nothing."""
+        """Find the tokens of the past rows and then the new ones, with -1 for an empty row."""
         past = self.evicted(self.before) + positions(self.past_rows)
         return concat([op.where(past < self.before, past, -1), queries], 1)
 
@@ -55,9 +45,8 @@ class _Cache(NamedTuple):
         batch, heads, rows, size = joined.shape
         tokens = self.evicted(self.after) + positions(self.present_rows)
         new = tokens - self.before + scalar(self.past_rows)
-        sources = unsqueeze(
-            op.where(tokens < self.before, tokens - self.evicted(self.before), new), 1
-        )
+        old = tokens - self.evicted(self.before)
+        sources = unsqueeze(op.where(tokens < self.before, old, new), 1)
         starts = reshape(positions(batch * heads) * scalar(rows), (batch, heads, 1))
         table = reshape(joined, (batch * heads * rows, size))
         found = op.take(table, starts + op.minimum(sources, scalar(rows - 1)), axis=0)
@@ -129,7 +118,8 @@ def _group_query_attention(
     if attention_bias is not None:
         columns = broadcast(along(op.maximum(keys, 0), (0, 3), 4), scores.shape)
         bias = broadcast(wide(attention_bias), (*scores.shape[:3], attention_bias.shape[3]))
-        scores = scores + op.gather_elements(bias, from_start(columns, bias.shape[3]), axis=3)
+        columns = indexing.from_start(columns, bias.shape[3])
+        scores = scores + op.gather_elements(bias, columns, axis=3)
     scores = op.where(unsqueeze(is_seen, 1), scores, dtypes.limits("float32")[0])
     sink = constant([0], scores.dtype) if head_sink is None and smooth_softmax > 0 else head_sink
     values = op.where(along(is_held, (0, 2), 4), wide(v), 0)  # an unused row may hold anything
@@ -154,33 +144,31 @@ def _heads(
 
 
 def _cache_of(past: Value | None, last: Value, length: Dim, total: Dim, window: int) -> _Cache:
-    """A prompt that is padded on the right has fewer tokens than its length."""
+    """Count the tokens. A prompt that is padded on the right has fewer than its length."""
     rows = 0 if past is None else past.shape[2]
-    with stating_needs():
-        shape_constraints.at_most(
-            length, total, "{} new tokens are more than the total of {}", length, total
-        )
-        shape_constraints.at_most(window, rows, "a cache of {} rows cannot hold its window", rows)
+    require_at_most(length, total, "{} new tokens are more than the total of {}", length, total)
+    require_at_most(window, rows, "a cache of {} rows cannot hold its window", rows)
     present_rows = rows if window else dims.maximum(total, rows)
     # `from_start` refuses a count of tokens that the cache has no rows for.
-    after = from_start(cast(unsqueeze(last, 1), "int64"), total) + 1
+    after = indexing.from_start(cast(unsqueeze(last, 1), "int64"), total) + 1
     before = op.maximum(after - scalar(length), 0)
-    return _Cache(
-        before if window else from_start(before, rows + 1), after, rows, present_rows, window
-    )
+    before = before if window else indexing.from_start(before, rows + 1)
+    return _Cache(before, after, rows, present_rows, window)
 
 
 def _given_positions(given: Value, places: Value, total: Dim) -> Value:
-    """Of a first prompt's, ONNX Runtime reads only the first."""
+    """Read the given positions. Of a first prompt's, ONNX Runtime reads only the first."""
     length = places.shape[1]
     is_first = op.equal(scalar(length), scalar(total))
-    return op.where(
-        is_first, pick(flat(given), 0, 0) + positions(length), with_shape(given, places.shape)
-    )
+    counted = pick(flat(given), 0, 0) + positions(length)
+    return op.where(is_first, counted, with_shape(given, places.shape))
 
 
 def _rotated(x: Value, at: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
-    rotated = {"rotary_embedding_dim": 2 * cosines.shape[1], "num_heads": x.shape[1]}
+    rotated: dict[str, Any] = {
+        "rotary_embedding_dim": 2 * cosines.shape[1],
+        "num_heads": x.shape[1],
+    }
     return rotary_embedding(x, at, cosines, sines, interleaved=interleaved, **rotated)
 
 
@@ -191,15 +179,16 @@ def _joined(past: Value | None, new: Value) -> Value:
 
 
 def _grouped_product(a: Value, shared: Value) -> Value:
-    """Each matrix of `shared` serves several heads of `a`."""
+    """Multiply, where each matrix of `shared` serves several heads of `a`."""
     (batch, heads, rows, depth), groups = a.shape, shared.shape[1]
     product = reshape(a, (batch, groups, heads // groups, rows, depth)) @ unsqueeze(shared, 2)
     return reshape(product, (batch, heads, rows, shared.shape[3]))
 
 
 def _softmax(scores: Value, sink: Value | None) -> Value:
-    """A head's sink is one more score, whose share goes to no value."""
+    """Take a softmax. A head's sink is one more score, whose share goes to no value."""
     if sink is None:
         return op.softmax(scores, axis=3)
     sinks = broadcast(along(wide(sink), [1], 4), (*scores.shape[:3], 1))
-    return slice_axis(op.softmax(concat([scores, sinks], 3), axis=3), 3, 0, scores.shape[3])
+    shares = op.softmax(concat([scores, sinks], 3), axis=3)
+    return indexing.slice_axis(shares, 3, 0, scores.shape[3])

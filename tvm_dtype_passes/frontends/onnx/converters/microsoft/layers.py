@@ -1,6 +1,7 @@
 """Fused activations, norms and embeddings."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from .....errors import require
 from .....graph.builder import constant, op
@@ -83,7 +84,7 @@ def _embed_layer_norm(
     epsilon: float = _EPSILON,
     mask_index_type: int = 1,
 ) -> tuple[Value, ...]:
-    """`mask_index_type` says only whether anything uses the second result."""
+    # `mask_index_type` says only whether anything uses the second result.
     tables = words, places, segments
     total = _embedded(ids, position_ids, segment_ids, tables, lambda _, rows: wide(rows))
     y = normalized("layer_norm", total, gamma, beta, epsilon=epsilon)
@@ -136,9 +137,7 @@ def _embedded(
 def _lengths(ids: Value, mask: Value | None) -> Value:
     if mask is None:
         return broadcast(constant(0, "int32"), ids.shape[:1])
-    return op.sum(
-        cast(op.equal(with_shape(mask, ids.shape), 1), "int32"), axes=(1,), keepdims=False
-    )
+    return op.sum(cast(op.equal(with_shape(mask, ids.shape), 1), "int32"), axes=(1,))
 
 
 @in_microsoft("RotaryEmbedding")
@@ -151,10 +150,9 @@ def rotary_embedding(
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    is_packed_batching: int = 0,
+    is_packed_batching: Literal[0] = 0,
     scale: float = 1.0,
 ) -> Value:
-    require(not is_packed_batching, "is_packed_batching is not supported")
     require(scale == 1, f"scale={scale} is not supported")
     require(x.rank in (3, 4), f"{x} must have the rank 3 or 4")
     require(num_heads or not rotary_embedding_dim, "rotary_embedding_dim needs num_heads")
@@ -170,10 +168,8 @@ def rotary_embedding(
         at = unsqueeze(positions(length) + cast(single(position_ids), "int64"), 0)
     else:
         at = with_shape(position_ids, (x.shape[0], length))
-    cos, sin = (
-        unsqueeze(wide(op.take(table, at, axis=0)), 2 if x.rank == 3 else 1)
-        for table in (cosines, sines)
-    )
+    rows = (wide(op.take(table, at, axis=0)) for table in (cosines, sines))
+    cos, sin = (unsqueeze(row, 2 if x.rank == 3 else 1) for row in rows)
     second, step = (1, 2) if interleaved else (half, 1)
     real, imaginary = (slice_axis(heads, 3, start, half, step) for start in (0, second))
     parts = [real * cos - imaginary * sin, imaginary * cos + real * sin]
