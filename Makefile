@@ -43,8 +43,8 @@ test-models: .venv/relax/torch .venv/relay/torch $(patsubst %,$(MODELS)/%/done,m
 	MODELS=$(MODELS) $(RELAY)/python -m pytest -q tests/models
 
 test-minilm: .venv/relax/torch $(MODELS)/minilm/done
-	MODELS=$(MODELS) $(RELAX)/python -m pytest -q tests/models/test_torch_export.py \
-		tests/models/test_real_models.py -k "not t5"
+	MODELS=$(MODELS) $(RELAX)/python $(PYTEST) -k "not t5" \
+		$(patsubst %,tests/models/test_%.py,proved_bounds real_models torch_export)
 
 test-wheel: .venv/relax/ready
 	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; rm -rf build/lib; \
