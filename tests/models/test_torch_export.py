@@ -150,6 +150,7 @@ EXACT = {
         torch.nn.functional.leaky_relu(x, 0.1), torch.layer_norm(x, [6], eps=0.1),
         torch.arange(0, 1, 0.1, dtype=x.dtype), torch.hamming_window(6, dtype=x.dtype),
         torch.nn.functional.hardtanh(3 * x, 0, 1), torch.nn.functional.hardtanh(3 * x),
+        x.add(0.1, alpha=0.3), x.sub(x.flip(0), alpha=0.1), 0.3**x,
     ]),
     "pools": (IMAGE, lambda torch, x: [
         torch.nn.AvgPool2d(2, divisor_override=3)(x),

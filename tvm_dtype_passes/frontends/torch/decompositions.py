@@ -221,9 +221,17 @@ def _linspace(op: Any, start: Any, end: Any, steps: int, **options: Any) -> Tens
 # Arithmetic.
 
 
-@_decomposes(aten.add.Tensor)
-def _add(a: Any, b: Any, alpha: Any = 1) -> Any:
-    return a | (b & bool(alpha)) if torch.result_type(a, b) == torch.bool else NotImplemented
+@_decomposes_each(aten.add.Tensor, aten.sub.Tensor)
+def _add(op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
+    dtype = torch.result_type(a, b)
+    if dtype == torch.float64 and isinstance(alpha, float):
+        return op(a, _promoted(a, b)[1] * alpha)
+    return a | (b & bool(alpha)) if dtype == torch.bool else NotImplemented
+
+
+@_decomposes(aten.pow.Scalar)
+def _power_of_number(base: Any, x: Tensor) -> Any:
+    return torch.pow(*_promoted(base, x)[:2]) if x.dtype == torch.float64 else NotImplemented
 
 
 @_decomposes(aten.addbmm.default)
