@@ -32,14 +32,13 @@ from .window_loops import WindowLoops, reads_windows
 
 
 def compile_functions(functions: Mapping[str, Any], routines: Routines, target: Any) -> Any:
-    """Our loops need none of TVM's optimizations, and its simplifier takes floats for reals."""
+    """Compile with none of TVM's optimizations, whose simplifier takes floats for reals."""
     target = tvm.target.Target(target, target)
 
     def module_of(named: Mapping[str, Any]) -> Any:
-        attributed = {
-            n: f.with_attr({"global_symbol": n, "target": target}) for n, f in named.items()
-        }
-        return tvm.IRModule(attributed)
+        return tvm.IRModule(
+            {n: f.with_attr({"global_symbol": n, "target": target}) for n, f in named.items()}
+        )
 
     module = tir.transform.MakePackedAPI()(module_of(functions))
     module.update(module_of(dict(routines.values())))
@@ -70,19 +69,12 @@ def scan_function(
     cpu: Cpu,
     routines: Routines,
 ) -> Any:
-    """operands: for each value that a step reads from outside, the array that it is in."""
-    code, types = (
-        Code(routines),
-        [(value.dtype, value.shape) for value in (*operands.values(), flat)],
-    )
+    """Write a whole loop. `operands` has the array of each value that a step reads from outside."""
+    code = Code(routines)
+    types = [(value.dtype, value.shape) for value in (*operands.values(), flat)]
     *sources, result = _parameters(code, types, symbols)
-    write_scan(
-        code,
-        scan,
-        dict(zip(operands, sources)),
-        result,
-        functools.partial(_write_kernel, code, cpu),
-    )
+    write_kernel = functools.partial(_write_kernel, code, cpu)
+    write_scan(code, scan, dict(zip(operands, sources)), result, write_kernel)
     return code.function()
 
 

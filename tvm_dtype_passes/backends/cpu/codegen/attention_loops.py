@@ -33,7 +33,7 @@ class AttentionLoops(ProductLoops):
         self.tallest = self.queries // self.height
 
     def write(self) -> None:
-        """A task is a block."""
+        """Write the loops, with a task for each block of queries."""
         code, blocks = self.code, ceil_divide(self.tile_count, self.tallest)
         with self._shared(blocks) as runs:
             workspace = self._workspace()
@@ -42,10 +42,10 @@ class AttentionLoops(ProductLoops):
                     item = code.let(tir.truncdiv(task, blocks))
                     first = code.let((task - item * blocks) * self.queries)
                     block = self._block(workspace.array, item, first, first + self.queries)
-                    self._widen(block)
+                    self._pack_block(block)
                     self._tasks(block, integer(0), block.tiles * self.panel_count, workspace)
 
-    def _widen(self, block: Block) -> None:
+    def _pack_block(self, block: Block) -> None:
         emitter, code, (*queries, (key, _)) = self.emitter, self.code, self.weights.axes
         axes, lanes = (*queries, (key, self.keys)), emitter.cpu.stride
         if self.keys != volume(self.product.depth):
@@ -65,7 +65,7 @@ class AttentionLoops(ProductLoops):
 
 
 def _ignores_minus_infinity(weights: Term, scores: Term) -> bool:
-    """Whether it is a softmax of the scores alone, so that such keys add nothing."""
+    """Whether the weights are a softmax of the scores alone, so that such keys add nothing."""
 
     def is_of_scores(term: Term) -> bool:
         match term:
@@ -95,7 +95,7 @@ class _ScoreLoops(ProductLoops):
     def fill(self, target: Block, most: int) -> None:
         code, self.target = self.code, target
         block = self._block(self._row_buffer(most), target.item, target.first, target.first + most)
-        self._widen(block)
+        self._pack_block(block)
         sums = code.allocate("float32", self.height * self.width, "sums")
         with code.loop(0, self.panel_count) as panel, code.loop(0, block.tiles) as number:
             tile = Tile(block, panel, number, sums, integer(0))

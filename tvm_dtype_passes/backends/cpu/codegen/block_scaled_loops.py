@@ -10,7 +10,7 @@ from ....tvm_ir.version import tir
 from ..fusion.block_scales import BLOCK, FEWEST_ROWS
 from ..fusion.terms import Load, Piece, Product, volume
 from . import block_routines as routines
-from .code import Expr, ceil_divide, integer, literal, load
+from .code import Expr, Variable, ceil_divide, integer, literal, load
 from .points import Emitter
 from .product_loops import Block, ProductLoops, Tile, Workspace
 
@@ -26,7 +26,7 @@ class BlockScaledLoops(ProductLoops):
         self.blocks = -(-volume(product.depth) // BLOCK)
         self.is_tall = self.row_count >= FEWEST_ROWS
         share = -(-self.width // self.fetchers)
-        self.shape = routines.Shape(self.height, self.width, emitter.cpu.lanes, share)
+        self.shape = routines.TileShape(self.height, self.width, self.lanes, share)
 
     def _workspace(self) -> Workspace:
         code, tiles = self.code, tir.min(self.tile_count, self.tallest)
@@ -40,27 +40,27 @@ class BlockScaledLoops(ProductLoops):
         sums = code.allocate("float32", slots * (self.height * self.width), "sums")
         return Workspace(self._row_buffer(rows), integer(1), sums, slots)
 
-    def _widen(self, block: Block) -> None:
-        """A tile's floats are kept only if a panel needs them, which spares the cache."""
-        code, height, free = self.code, self.height, self.code.allocate("int64", 1, "free")
+    def _pack_block(self, block: Block) -> None:
+        """Quantize the rows. To spare the cache, floats are kept only if a panel needs them."""
+        code, height = self.code, self.height
         table = self.emitter.position(self.table.index, block.point)
         most_needed = code.let(load(self.scales, table + self.blocks * self.width + 1))
-        code.store(free, 0, block.corner)
+        free = code.variable(block.corner, "free")
         with code.loop(0, block.tiles) as number:
-            corner, top = code.let(load(free, 0)), number * height
+            corner, top = code.let(free.value), number * height
             count = code.let(tir.min(block.rows - top, height))
             code.store(self.corners, number, corner)
             code.store(self.spreads, number, literal(0, "float32"))
             if not self.in_place:
                 with code.loop(0, count) as row:
-                    self._widen_row(block, top + row, code.let(corner + row * self.pitch))
+                    self._pack_row(block, top + row, code.let(corner + row * self.pitch))
             with code.when(self.is_tall):
                 arrays = (block.array, corner), *self._integers(number, 0), (self.spreads, number)
                 sizes = volume(self.product.depth), height
                 code.call(routines.quantize_rows, sizes, arrays, [count, self.pitch])
             is_needed = load(self.spreads, number) <= most_needed
             with code.when(tir.const(True) if self.in_place else is_needed):
-                code.store(free, 0, corner + height * self.pitch)
+                free.set(corner + height * self.pitch)
 
     def _integers(self, tile: Expr, part: Expr) -> list[tuple[Any, Expr]]:
         """Where a block of a tile starts, and where its scales do."""
@@ -74,20 +74,19 @@ class BlockScaledLoops(ProductLoops):
         code, height, tiles = self.code, self.height, block.tiles
         together = code.let(ceil_divide(tiles, tir.max(tir.truncdiv(block.rows, _SHARING_ROWS), 1)))
         length = code.let(tir.Select(self.is_tall, integer(BLOCK), self.depth))
-        self.is_converted = code.allocate("int64", 1, "done")
         with code.loop(tir.truncdiv(begin, tiles), ceil_divide(end, tiles)) as panel:
             top, bottom = (
                 code.let(tir.min(ceil_divide(tir.max(at, 0), together) * together, tiles))
                 for at in (begin - panel * tiles, end - panel * tiles)
             )
             with code.loop(0, ceil_divide(self.depth, length)) as part:
-                code.store(self.is_converted, 0, integer(0))
+                is_converted = code.variable(integer(0), "done")
                 with code.loop(top, bottom) as number:
                     slot = number if self.blocks > 1 else integer(0)
                     tile = Tile(block, panel, number, workspace.sums, slot * (height * self.width))
                     rows = code.let(tir.min(block.rows - number * height, height))
                     with code.when(self.is_tall):
-                        self._multiply_block(tile, rows, part)
+                        self._multiply_block(tile, rows, part, is_converted)
                     if not isinstance(volume(self.rows), int):
                         with code.when(tir.Not(self.is_tall)):
                             for offsets in self._heights(rows):
@@ -95,7 +94,7 @@ class BlockScaledLoops(ProductLoops):
                     with code.when((part + 1) * length >= self.depth):
                         self._finish(tile, rows)
 
-    def _multiply_block(self, tile: Tile, rows: Expr, part: Expr) -> None:
+    def _multiply_block(self, tile: Tile, rows: Expr, part: Expr, is_converted: Variable) -> None:
         code, shape, first = self.code, self.shape, self.code.let(part * BLOCK)
         count = code.let(tir.min(self.depth - first, BLOCK))
         point = tile.block.point.at({self.product.column: tile.panel})
@@ -106,12 +105,10 @@ class BlockScaledLoops(ProductLoops):
         weights, scales = (self.array, start), (self.scales, table + part * self.width)
         words, rest = (self.converted, 0), [(self.array, ahead), (tile.sums, tile.start)]
 
-        is_even = load(self.spreads, tile.number) > load(
-            self.scales, table + self.blocks * self.width
-        )
+        spread_needed = load(self.scales, table + self.blocks * self.width)
+        is_even = load(self.spreads, tile.number) > spread_needed
         with code.when(is_even):
-            with code.when(tir.EQ(load(self.is_converted, 0), integer(0))):
-                code.store(self.is_converted, 0, integer(1))
+            with code.when_changed(is_converted, integer(1)):
                 panel = shape._replace(height=0, share=0)
                 code.call(routines.convert_weights, panel, [weights, scales, words], [count])
             arrays = [*self._integers(tile.number, part), words, scales, *rest]

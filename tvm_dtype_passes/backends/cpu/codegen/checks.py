@@ -18,7 +18,7 @@ def _message(node: Node, problem: str) -> str:
 
 
 def size_check(requirements: Sequence[Node], symbols: Sequence[dims.Symbol]) -> Any:
-    """A function of the symbols' values, whose result is true."""
+    """Test the sizes, in a function that takes the symbols' values and gives true."""
     code = Code()
     values, result = code.parameter("int64", (len(symbols),)), code.parameter("bool", ())
     code.symbols |= {symbol: code.let(load(values, place)) for place, symbol in enumerate(symbols)}
@@ -30,19 +30,17 @@ def size_check(requirements: Sequence[Node], symbols: Sequence[dims.Symbol]) -> 
 
 
 def index_check(node: Node, vectors: Sequence[int]) -> Any:
-    """A function of the indices and of vectors of these lengths, of which the first holds the size.
+    """Test indices and count them from the start.
 
-    Its result is the indices, counted from the start.
+    vectors: the lengths of the function's size vectors, of which the first holds the axis's size.
     """
     code = Code()
     shape = _any_sizes(node.output.shape)
     indices = code.parameter("int64", shape)
     sizes, *_ = [code.parameter("int64", (length,)) for length in vectors]
     result = code.parameter("int64", shape)
-    size, problem = (
-        code.let(load(sizes, 0)),
-        f"an index lies outside a size of {node.attrs['size']}",
-    )
+    size = code.let(load(sizes, 0))
+    problem = f"an index lies outside a size of {node.attrs['size']}"
     with code.loop(0, code.size(dims.size(shape))) as place:
         index = code.let(load(indices, place))
         code.require(tir.And(index >= -size, index < size), _message(node, problem))
@@ -51,22 +49,21 @@ def index_check(node: Node, vectors: Sequence[int]) -> Any:
 
 
 def range_check(node: Node, vectors: Sequence[int]) -> Any:
-    """A function of an input and of vectors of these lengths, whose result is a copy of it."""
+    """Test an input's range and copy it. `vectors` has the lengths of the size vectors."""
     code, dtype, shape = Code(), node.output.dtype, _any_sizes(node.output.shape)
     fed = code.parameter(dtype, shape)
     for length in vectors:
         code.parameter("int64", (length,))
-    result, outside = code.parameter(dtype, shape), code.allocate("int32", 1, "outside")
+    result, outside = code.parameter(dtype, shape), code.variable(literal(0, "int32"), "outside")
     name, low, high = (node.attrs[key] for key in ("fed", "low", "high"))
     lowest, highest = (tir.FloatImm("float64", end) for end in (low, high))
-    code.store(outside, 0, literal(0, "int32"))
     with code.loop(0, code.size(dims.size(shape))) as place:
         code.store(result, place, load(fed, place))
         number = code.let(convert(load(fed, place), "float64"))
         is_outside = tir.Or(tir.LT(number, lowest), tir.LT(highest, number))
-        code.store(outside, 0, load(outside, 0) | convert(is_outside, "int32"))
+        outside.set(outside.value | convert(is_outside, "int32"))
     problem = f"{name!r} lies outside its input_ranges entry of {low:.3g} to {high:.3g}"
-    code.require(tir.EQ(load(outside, 0), literal(0, "int32")), printable(f"{REFUSAL}: {problem}"))
+    code.require(tir.EQ(outside.value, literal(0, "int32")), printable(f"{REFUSAL}: {problem}"))
     return code.function()
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tvm
@@ -17,10 +17,11 @@ from ....tvm_ir.writing import size_in_tir
 
 Expr: TypeAlias = tvm.runtime.Object  # the base of expressions has a name for each release
 Stmt: TypeAlias = tir.Stmt
+Scope: TypeAlias = contextlib.AbstractContextManager[None]
 Routines: TypeAlias = dict[Hashable, tuple[str, Any]]  # functions that kernels share, with names
 
 BFLOAT16_BITS = "uint16"  # kernels have no other use for this dtype
-LINE = 64  # bytes, of the cache
+_CACHE_LINE = 64  # bytes
 _ROUTINE_NUMBERS = itertools.count()
 _MOST_ON_STACK = 4096  # elements
 
@@ -35,6 +36,10 @@ def ceil_divide(a: Expr, b: Expr | int) -> Expr:
 
 def type_of(expr: Expr) -> str:
     return str(expr.dtype if IR == "relay" else expr.ty.dtype).replace("uint1x", "boolx")
+
+
+def element_type(expr: Expr) -> str:
+    return type_of(expr).partition("x")[0]
 
 
 def lanes_of(expr: Expr) -> int:
@@ -60,22 +65,17 @@ def reinterpret(expr: Expr, dtype: str) -> Expr:
     return tir.reinterpret(vector_type(dtype, lanes_of(expr)), expr)
 
 
-def instruction(name: str, result: str, *operands: Expr) -> Expr:
-    """A call of one of LLVM's intrinsics. Relay's TVM is told how many types are in its name."""
-    counts = [tir.const(0, "uint32")] if IR == "relay" else []
+def intrinsic(name: str, result: str, *operands: Expr, overloads: int = 0) -> Expr:
+    """Call an intrinsic of LLVM. Relay's TVM must be told how many types overload its name."""
+    counts = [tir.const(overloads, "uint32")] if IR == "relay" else []
     return tir.call_llvm_pure_intrin(result, name, *counts, *operands)
 
 
-def any_lane(truths: Expr) -> Expr:
-    if lanes_of(truths) == 1:
-        return truths
-    return tir.NE(reduce_lanes("or", convert(truths, "int8")), literal(0, "int8"))
-
-
-def reduce_lanes(name: str, vector: Expr) -> Expr:
-    counts = [tir.const(1, "uint32")] if IR == "relay" else []
-    dtype = type_of(vector).partition("x")[0]
-    return tir.call_llvm_pure_intrin(dtype, f"llvm.vector.reduce.{name}", *counts, vector)
+def any_lane(mask: Expr) -> Expr:
+    if lanes_of(mask) == 1:
+        return mask
+    found = intrinsic("llvm.vector.reduce.or", "int8", convert(mask, "int8"), overloads=1)
+    return tir.NE(found, literal(0, "int8"))
 
 
 def literal(number: float, dtype: str, lanes: int = 1) -> Expr:
@@ -92,8 +92,30 @@ def _ramp(start: Expr, step: int | Expr, lanes: int) -> list[Expr]:
     return [integer(start) if lanes == 1 else tir.Ramp(integer(start), integer(step), lanes)]
 
 
+def item_size(array: Any) -> int:
+    return np.dtype(str(array.dtype)).itemsize
+
+
 def load(array: Any, start: Expr, lanes: int = 1, step: int | Expr = 1) -> Expr:
     return tir.BufferLoad(array, _ramp(start, step, lanes))
+
+
+class Variable(NamedTuple):
+    """A scalar or a vector that can be assigned to. LLVM makes a register of its array."""
+
+    code: "Code"
+    array: Any
+    lanes: int
+
+    @property
+    def value(self) -> Expr:
+        return load(self.array, 0, self.lanes)
+
+    def set(self, value: Expr) -> None:
+        self.code.store(self.array, 0, value)
+
+    def add(self, term: Expr) -> None:
+        self.set(term + self.value)
 
 
 class Code:
@@ -124,9 +146,8 @@ class Code:
         self._parameters.append(whole)
         count = functools.reduce(lambda a, b: a * b, sizes, integer(1))
         stored = "int8" if dtype == "bool" else dtype
-        return self._flat(
-            whole.data if IR == "relay" else tir.buffer_data(whole), count, stored, name
-        )
+        data = whole.data if IR == "relay" else tir.buffer_data(whole)
+        return self._flat(data, count, stored, name)
 
     def call(
         self,
@@ -146,14 +167,13 @@ class Code:
             variables = [tir.Var("n", "int64") for _ in numbers]
             code._parameters += variables
             # If LLVM inlined it, TVM's notes would say that the caller's arrays are other memory.
-            with code._out_of_line(write.__name__):
+            with code._attributed("compute_scope", write.__name__):
                 write(code, fixed, *own, *variables)
             name = f"dtype_passes_{write.__name__}_{next(_ROUTINE_NUMBERS)}"
             self._routines[key] = name, code.function(tvm.ir.PrimType("int32"))
         addresses = [tir.address_of(load(array, start)) for array, start in arrays]
-        self._add(
-            tir.Evaluate(tir.call_extern("int32", self._routines[key][0], *addresses, *numbers))
-        )
+        name, _ = self._routines[key]
+        self._add(tir.Evaluate(tir.call_extern("int32", name, *addresses, *numbers)))
 
     def _pointer(self, dtype: str) -> Any:
         """Add a parameter that is a bare address, which need not be aligned."""
@@ -177,7 +197,7 @@ class Code:
             self._add(tir.AssertStmt(condition, _text("ValueError"), [_text(problem)]))
 
     def allocate(self, dtype: str, count: int | Expr, name: str) -> Any:
-        """A small array of a fixed size lies on the stack, and any other in TVM's workspace."""
+        """Add an array: on the stack if it is small, and else in TVM's workspace."""
         array = tir.decl_buffer([integer(count)], dtype, name)
         small = isinstance(array.shape[0], tir.IntImm) and array.shape[0].value <= _MOST_ON_STACK
         notes = {"disable_lower_builtin": tir.IntImm("bool", 1)} if small else {}
@@ -188,27 +208,29 @@ class Code:
             self._add(tir.AllocBuffer(array, annotations=notes))
         return array
 
+    def variable(self, initial: Expr, name: str) -> Variable:
+        array = self.allocate(element_type(initial), lanes_of(initial), name)
+        self.store(array, 0, initial)
+        return Variable(self, array, lanes_of(initial))
+
     def let(self, expr: Expr, name: str = "v") -> Expr:
         """Compute a value here, once. A product that has a name is not fused with an addition.
 
-        It goes through a cell, which LLVM makes a register. Over variables TVM's analyzer is slow,
-        and 0.19 writes debug information for them that a recent LLVM rejects.
+        It is no `tir.Let`: over those TVM's analyzer is slow, and 0.19 writes debug information
+        for them that a recent LLVM rejects.
         """
-        dtype = type_of(expr).partition("x")[0]
-        if dtype == "bool":
-            return expr
-        cell = self.allocate(dtype, lanes_of(expr), name)
-        self.store(cell, 0, expr)
-        return load(cell, 0, lanes_of(expr))
+        return expr if element_type(expr) == "bool" else self.variable(expr, name).value
 
     def store(self, array: Any, start: Expr, value: Expr, step: int | Expr = 1) -> None:
         value = convert(value, str(array.dtype))
         self._add(tir.BufferStore(array, value, _ramp(start, step, lanes_of(value))))
 
-    def prefetch(self, array: Any, position: Expr) -> None:
+    def prefetch(self, array: Any, start: Expr, count: int = 1) -> None:
+        """Fetch the cache lines of `count` elements."""
         name = "tir.prefetch" if IR == "relay" else "tirx.prefetch"
-        address = tir.address_of(load(array, position))
-        self._add(tir.Evaluate(tir.call_intrin("void", name, address, 0, 2, 1)))  # read, to L2
+        for offset in range(0, count, _CACHE_LINE // item_size(array)):
+            address = tir.address_of(load(array, start + offset))
+            self._add(tir.Evaluate(tir.call_intrin("void", name, address, 0, 2, 1)))  # read, to L2
 
     @contextlib.contextmanager
     def loop(self, start: int | Expr, stop: int | Expr, kind: str = "SERIAL") -> Iterator[Expr]:
@@ -218,30 +240,33 @@ class Code:
         with self._block(lambda body: tir.For(counter, integer(0), count, loop_kind, body)):
             yield first + counter
 
-    def as_long_as(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+    def while_loop(self, condition: Expr) -> Scope:
         return self._block(lambda body: tir.While(condition, body))
 
-    def with_llvm(self, text: str) -> contextlib.AbstractContextManager[None]:
-        """The block may call the functions that this LLVM IR defines."""
-        source = _text(text)
-        return self._block(
-            lambda body: tir.AttrStmt(integer(0), "pragma_import_llvm", source, body)
-        )
+    def with_llvm(self, text: str) -> Scope:
+        """Open a block that may call the functions that this LLVM IR defines."""
+        return self._attributed("pragma_import_llvm", _text(text))
 
-    def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+    def when(self, condition: Expr) -> Scope:
         return self._block(lambda body: tir.IfThenElse(condition, body, None))
 
-    def apart(self, name: str) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def when_changed(self, last: Variable, key: Expr) -> Iterator[None]:
+        """Run the block unless its last run had the same key."""
+        with self.when(tir.NE(last.value, key)):
+            last.set(key)
+            yield
+
+    def outlined(self, name: str) -> Scope:
         """Make the block a function of its own, which has all the registers to itself.
 
         Only a thread's code can have one: elsewhere TVM writes faulty debug information for it.
         """
-        if not self._in_thread:
-            return contextlib.nullcontext()
-        return self._out_of_line(name)
+        in_thread = self._in_thread
+        return self._attributed("compute_scope", name) if in_thread else contextlib.nullcontext()
 
-    def _out_of_line(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return self._block(lambda body: tir.AttrStmt(integer(0), "compute_scope", name, body))
+    def _attributed(self, key: str, value: Any) -> Scope:
+        return self._block(lambda body: tir.AttrStmt(integer(0), key, value, body))
 
     def part(self, total: Expr, parts: Expr, number: Expr) -> tuple[Expr, Expr]:
         """The start and the end of one of some nearly equal parts."""
@@ -262,7 +287,7 @@ class Code:
                 yield start, stop
 
     def may_share(self, worthwhile: Expr) -> bool:
-        """What only a run can tell is taken to be worthwhile."""
+        """Whether to use threads. A condition that only a run can tell counts as true."""
         is_false = isinstance(worthwhile, tir.IntImm) and not worthwhile.value
         return self._uses_threads and not is_false
 

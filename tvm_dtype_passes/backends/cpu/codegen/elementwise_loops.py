@@ -3,18 +3,17 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from ....graph import dims
 from ....graph.dims import Dim
 from ....tvm_ir.version import tir
 from ..fusion import terms
 from ..fusion.terms import Apply, Axes, Index, Piece, Reduce, Term, merge_axes
-from .code import Code, Expr, ceil_divide, convert, integer, lanes_of, literal, load, transposed
-from .functions import FUNCTIONS
-from .points import Emitter, Known, Point, held_as
+from .code import Expr, Variable, ceil_divide, convert, integer, literal, load, transposed
+from .functions import FUNCTIONS, across_lanes
+from .points import Emitter, Known, Point, compute_dtype
 
-_STARTS = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
+_NEUTRAL = {"add": 0.0, "maximum": -math.inf, "minimum": math.inf}
 _WORTH_THREADS = 50_000  # terms evaluated; fewer take about as long as waking a thread does
 _MOST_IN_FLOAT32 = 4096  # terms that one lane adds up; more could be off by over 1e-4
 _SOFTMAX_RUN = 64  # its terms lie from 0 to 1, and so neither cancel nor overflow in float32
@@ -23,7 +22,7 @@ _FAR = 16  # elements between the lanes of a load, from where each is in a cache
 
 
 def write_rows(emitter: Emitter, piece: Piece) -> None:
-    """At each point of the axes that are not reduced: the reductions in turn, then the result."""
+    """Write a kernel that has no product: for each row its reductions, and then its results."""
     parts = terms.walk(piece.term)
     reductions = [term for term in parts if isinstance(term, Reduce)]
     reduced = dict(reductions[0].axes) if reductions else {}
@@ -57,9 +56,8 @@ def row_values(
         keep = along_row and shared and isinstance(operand, Apply) and operand not in known
         known |= _reduce(emitter, reduction, point, row, indexes, along_row, keep, known)
     results = tuple((axis, size) for axis, _ in row if (size := dict(piece.axes).get(axis, 1)) != 1)
-    for inner in emitter.points(
-        point, merge_axes(results, [*indexes, Index.dense(row)]), along_row
-    ):
+    merged = merge_axes(results, [*indexes, Index.dense(row)])
+    for inner in emitter.points(point, merged, along_row):
         yield inner, emitter.evaluate(piece.term, inner, known)
 
 
@@ -69,52 +67,36 @@ def _axis_to_read_along(term: Term, axes: Axes) -> Axes:
     if term.dtype == "bool" or order == axes[-1:]:
         return ()
     (across, _), (along, _) = pair = axes[-1], order[0]
-    steps = [
-        (i.step(along), terms.estimate(i.step(across))) for i in terms.indexes(terms.walk(term))
-    ]
-    is_far = any(near == 1 and far >= _FAR for near, far in steps)
+    indexes = terms.indexes(terms.walk(term))
+    is_far = any(i.step(along) == 1 and terms.estimate(i.step(across)) >= _FAR for i in indexes)
     return order if is_far and all(terms.estimate(size) >= 8 for _, size in pair) else ()
 
 
 def _write_transposed(
     emitter: Emitter, piece: Piece, axes: Axes, along: Axes, parallel: Expr
 ) -> None:
-    """Through a square on the stack, so that both sides take whole vectors."""
+    """Transpose through a tile on the stack, so that both sides take whole vectors."""
     code, ((read_axis, _),), (write_axis, _) = emitter.code, along, axes[-1]
-    others = tuple(pair for pair in axes[:-1] if pair not in along)
+    others, lanes = tuple(pair for pair in axes[:-1] if pair not in along), emitter.cpu.lanes
+    write = functools.partial(emitter.write, emitter.result, piece.target)
     for source in _outer_points(emitter, (*others, *along), True, parallel):
         for target in emitter.points(Point(source.coordinates), axes[-1:]):
-            square = code.allocate(held_as(piece.term.dtype), source.lanes * target.lanes, "square")
-            with code.loop(0, target.lanes) as row:
-                point = source.at({write_axis: target.coordinates[write_axis] + row})
-                code.store(square, row * source.lanes, emitter.evaluate(piece.term, point, {}))
-            lanes = emitter.cpu.lanes
-            if source.lanes % lanes == target.lanes % lanes == 0:
-                with (
-                    code.loop(0, source.lanes // lanes) as column,
-                    code.loop(0, target.lanes // lanes) as row,
-                ):
-                    corner = code.let((row * source.lanes + column) * lanes)
-                    rows = [
-                        code.let(load(square, corner + n * source.lanes, lanes))
-                        for n in range(lanes)
-                    ]
-                    for n, value in enumerate(transposed(code, rows)):
-                        start = target.coordinates[write_axis] + row * lanes
-                        point = target.at(
-                            {read_axis: source.coordinates[read_axis] + column * lanes + n}
-                        )
-                        emitter.write(
-                            emitter.result,
-                            piece.target,
-                            point.vector(write_axis, start, lanes),
-                            value,
-                        )
+            width, height = source.lanes, target.lanes
+            left, top = source.coordinates[read_axis], target.coordinates[write_axis]
+            tile = code.allocate(compute_dtype(piece.term.dtype), width * height, "square")
+            with code.loop(0, height) as row:
+                point = source.at({write_axis: top + row})
+                code.store(tile, row * width, emitter.evaluate(piece.term, point, {}))
+            if width % lanes or height % lanes:
+                with code.loop(0, width) as column:
+                    write(target.at({read_axis: left + column}), load(tile, column, height, width))
                 continue
-            with code.loop(0, source.lanes) as column:
-                point = target.at({read_axis: source.coordinates[read_axis] + column})
-                value = load(square, column, target.lanes, source.lanes)
-                emitter.write(emitter.result, piece.target, point, value)
+            with code.loop(0, width // lanes) as column, code.loop(0, height // lanes) as row:
+                corner = code.let((row * width + column) * lanes)
+                rows = [code.let(load(tile, corner + n * width, lanes)) for n in range(lanes)]
+                for n, value in enumerate(transposed(code, rows)):
+                    point = target.at({read_axis: left + column * lanes + n})
+                    write(point.vector(write_axis, top + row * lanes, lanes), value)
 
 
 def _bounds(parts: list[Term]) -> list[Index]:
@@ -122,7 +104,7 @@ def _bounds(parts: list[Term]) -> list[Index]:
 
 
 def _outer_points(emitter: Emitter, axes: Axes, vectorize: bool, parallel: Expr) -> Iterator[Point]:
-    """Threads share the axes outside that of the vectors, and that one too if they are short."""
+    """Share the outer axes among threads, and the vectors' axis too if those are short."""
     code, lanes = emitter.code, emitter.cpu.stride
     shared, own = (axes[:-1], axes[-1:]) if vectorize else (axes, ())
     lines = terms.volume(shared)
@@ -141,7 +123,7 @@ def _outer_points(emitter: Emitter, axes: Axes, vectorize: bool, parallel: Expr)
 def _shared_vectors(
     emitter: Emitter, lines: Axes, axis: int, size: Dim, parallel: Expr
 ) -> Iterator[Point]:
-    """A task is a vector, and at the end of each line what whole vectors leave of it."""
+    """Share the vectors of each line among threads. Its remainder is one more task."""
     code, lanes = emitter.code, emitter.cpu.stride
     whole = code.size(size // lanes)
     for point, start, stop in _in_lines(emitter, lines, whole + 1, parallel):
@@ -155,7 +137,7 @@ def _shared_vectors(
 def _in_lines(
     emitter: Emitter, lines: Axes, length: Expr, parallel: Expr
 ) -> Iterator[tuple[Point, Expr, Expr]]:
-    """A thread's part of each line of tasks. To find each task's place would take divisions."""
+    """Yield a thread's part of each line of tasks, which spares a division for each task."""
     code = emitter.code
     with code.share(code.size(terms.volume(lines)) * length, parallel) as (start, stop):
         divisor = tir.max(length, 1)
@@ -177,17 +159,14 @@ def _reduce(
 ) -> Known:
     """Compute a reduction, and if `keep` says so leave its operand in memory for later passes."""
     code, (operand,) = emitter.code, reduction.operands
-    combine = functools.partial(FUNCTIONS[reduction.op], code)
     lanes = emitter.cpu.stride if along_row else point.lanes
     steps = dims.normal(terms.volume(row) // (lanes if along_row else 1))
     is_short = reduction.op != "add" or (isinstance(steps, int) and steps <= _MOST_IN_FLOAT32)
-    partial = code.allocate("float32", lanes, "partial")
-    code.store(
-        partial, 0, literal(_STARTS[reduction.op.removesuffix("_dropping_nan")], "float32", lanes)
-    )
+    neutral = _NEUTRAL[reduction.op.removesuffix("_dropping_nan")]
+    partial = code.variable(literal(neutral, "float32", lanes), "partial")
     is_softmax = isinstance(operand, Apply) and operand.op == "exp_of_nonpositive"
     way = (_SOFTMAX_RUN, "float32") if is_softmax else (1, "float64")
-    long_sum = None if is_short else _LongSum(code, partial, lanes, *way)
+    long_sum = None if is_short else _LongSum(partial, *way)
     found = {}
     if keep:
         kept = code.allocate("float32", code.size(terms.volume(row) + 1), "row")
@@ -196,41 +175,31 @@ def _reduce(
         value = emitter.evaluate(operand, inner, known)
         if keep:
             emitter.write(kept, Index.dense(row), inner, value)
-        code.store(partial, 0, combine(code.let(load(partial, 0, inner.lanes)), value))
+        so_far = code.let(load(partial.array, 0, inner.lanes))
+        partial.set(FUNCTIONS[reduction.op](code, so_far, value))
         if long_sum:
             long_sum.count_a_term()
-    total = long_sum.total() if long_sum else code.let(load(partial, 0, lanes))
+    total = long_sum.total() if long_sum else code.let(partial.value)
     total = across_lanes(code, reduction.op, total) if along_row else total
     total = code.let(convert(total, "float32"))
     return {**found, reduction: lambda _: total}
 
 
-def across_lanes(code: Code, op: str, vector: Expr) -> Expr:
-    vector = code.let(vector)
-    while half := lanes_of(vector) // 2:
-        halves = (tir.Shuffle([vector], list(range(start, start + half))) for start in (0, half))
-        vector = code.let(FUNCTIONS[op](code, *map(code.let, halves)))
-    return vector
-
-
 class _LongSum:
     """Moves a float32 sum into a second one, of `dtype`, after each `run` of terms."""
 
-    def __init__(self, code: Code, partial: Any, lanes: int, run: int, dtype: str) -> None:
-        self.code, self.partial, self.lanes, self.run = code, partial, lanes, run
-        self.dtype, self.wide = dtype, code.allocate(dtype, lanes, "wide")
-        self.count = code.allocate("int64", 1, "count")
-        code.store(self.wide, 0, literal(0, "float32", lanes))
-        code.store(self.count, 0, integer(0))
+    def __init__(self, partial: Variable, run: int, dtype: str) -> None:
+        self.code, self.partial, self.run, self.dtype = partial.code, partial, run, dtype
+        self.zero = literal(0, "float32", partial.lanes)
+        self.wide = self.code.variable(convert(self.zero, dtype), "wide")
+        self.count = self.code.variable(integer(0), "count")
 
     def count_a_term(self) -> None:
-        code = self.code
-        code.store(self.count, 0, load(self.count, 0) + 1)
-        with code.when(tir.EQ(load(self.count, 0), integer(self.run))):
-            code.store(self.wide, 0, self.total())
-            code.store(self.partial, 0, literal(0, "float32", self.lanes))
-            code.store(self.count, 0, integer(0))
+        self.count.add(integer(1))
+        with self.code.when(tir.EQ(self.count.value, integer(self.run))):
+            self.wide.set(self.total())
+            self.partial.set(self.zero)
+            self.count.set(integer(0))
 
     def total(self) -> Expr:
-        recent = convert(load(self.partial, 0, self.lanes), self.dtype)
-        return self.code.let(load(self.wide, 0, self.lanes) + recent)
+        return self.code.let(self.wide.value + convert(self.partial.value, self.dtype))

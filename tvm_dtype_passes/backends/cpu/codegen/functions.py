@@ -9,11 +9,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from ....tvm_ir.version import tir
-from .code import Code, Expr, lanes_of, literal, reinterpret, type_of
+from .code import Code, Expr, element_type, lanes_of, literal, reinterpret, type_of
 
-_EXP = (  # (exp(x) - 1 - x) / x**2, for |x| < ln(2) / 2
-    *(0.49999994, 0.166665211, 0.041668389, 0.00836873613, 0.0013814558),
-)
+# (exp(x) - 1 - x) / x**2, for |x| < ln(2) / 2
+_EXP = (0.49999994, 0.166665211, 0.041668389, 0.00836873613, 0.0013814558)
 _TANH = (-0.333332837, 0.133314908, -0.0537434965, 0.0206505787, -0.00571703678)  # |x| < 0.625
 _ERF = (  # erf(x) / x - 1, in x * x, for |x| < 1
     *(0.128379166, -0.37612626, 0.112836003, -0.0268544443),
@@ -30,20 +29,21 @@ _HEADROOM = 32  # bits by which a power of two is moved, so that it is a normal 
 
 
 def _like(x: Expr, number: float) -> Expr:
-    return literal(number, type_of(x).partition("x")[0], lanes_of(x))
+    return literal(number, element_type(x), lanes_of(x))
+
+
+def _horner(x: Expr, coefficients: Sequence[Expr]) -> Expr:
+    return functools.reduce(lambda high, low: high * x + low, coefficients[::-1])
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    return functools.reduce(
-        lambda high, low: high * x + low, [_like(x, c) for c in coefficients[::-1]]
-    )
+    return _horner(x, [_like(x, c) for c in coefficients])
 
 
-def _in_pairs(code: Code, x: Expr, square: Expr, coefficients: Sequence[float]) -> Expr:
-    """The same polynomial, with half as many steps that each wait for the one before."""
+def _estrin(code: Code, x: Expr, square: Expr, coefficients: Sequence[float]) -> Expr:
+    """Evaluate a polynomial in pairs of terms, which halves the chain of dependent steps."""
     pairs = [coefficients[at : at + 2] for at in range(0, len(coefficients), 2)]
-    parts = [code.let(_polynomial(x, pair)) for pair in pairs]
-    return code.let(functools.reduce(lambda high, low: high * square + low, parts[::-1]))
+    return code.let(_horner(square, [code.let(_polynomial(x, pair)) for pair in pairs]))
 
 
 def _scaled_exp(code: Code, x: Expr, shift: Expr, vanishes: Expr | None = None) -> Expr:
@@ -56,7 +56,7 @@ def _scaled_exp(code: Code, x: Expr, shift: Expr, vanishes: Expr | None = None) 
     bits, square = reinterpret(shifted, "uint32"), code.let(rest * rest)
     power = reinterpret(bits << _like(bits, 23), "float32")
     power = code.let(power if vanishes is None else tir.Select(vanishes, _like(x, 0), power))
-    return code.let(code.let(_in_pairs(code, rest, square, _EXP) * square + rest) * power + power)
+    return code.let(code.let(_estrin(code, rest, square, _EXP) * square + rest) * power + power)
 
 
 def _at_most(code: Code, x: Expr, limit: float) -> Expr:
@@ -115,7 +115,7 @@ def _sigmoid(code: Code, x: Expr) -> Expr:
 
 
 def _round_bfloat16(code: Code, x: Expr) -> Expr:
-    """To the nearest, and from a tie to the even one. A NaN's payload could carry into its sign."""
+    """Round to nearest even. A NaN is passed by, since its payload could carry into its sign."""
     bits = code.let(reinterpret(x, "uint32"))
     raised = bits + _like(bits, 0x7FFF) + ((bits >> _like(bits, 16)) & _like(bits, 1))
     return tir.Select(tir.isnan(x), x, reinterpret(raised & _like(bits, 0xFFFF0000), "float32"))
@@ -126,7 +126,7 @@ def _negative(code: Code, x: Expr) -> Expr:
 
 
 def _extreme(wins: Callable[[Expr, Expr], Expr]) -> Callable[[Code, Expr, Expr], Expr]:
-    """As in NumPy, a NaN on either side wins."""
+    """Make a maximum or a minimum in which, as in NumPy, a NaN on either side wins."""
 
     def choose(code: Code, a: Expr, b: Expr) -> Expr:
         chosen = tir.Select(wins(b, a), b, a)
@@ -145,6 +145,15 @@ def _below(a: Expr, b: Expr) -> Expr:
 
 def _plain(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda code, *operands: function(*operands)
+
+
+def across_lanes(code: Code, op: str, vector: Expr) -> Expr:
+    """Reduce a vector to a scalar."""
+    vector = code.let(vector)
+    while half := lanes_of(vector) // 2:
+        halves = (tir.Shuffle([vector], list(range(start, start + half))) for start in (0, half))
+        vector = code.let(FUNCTIONS[op](code, *map(code.let, halves)))
+    return vector
 
 
 _maximum, _minimum = _extreme(tir.GT), _extreme(tir.LT)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 from .... import dtypes
 from ....graph import dims
 from ....graph.dims import Dim
+from ....graph.signatures import Trait, ops_with
 from ....tvm_ir.version import tir
 from ..fusion import terms
 from ..fusion.terms import Apply, Axes, Gather, Index, Load, Scalar, Shortcut, Term
@@ -14,15 +15,12 @@ from ..fusion.tiles import Cpu
 from .code import Code, Expr, any_lane, convert, integer, lanes_of, literal, load, splat
 from .functions import FUNCTIONS
 
-# Their result on float16 needs no rounding.
-_EXACT = (
-    *("negative", "abs", "maximum", "minimum", "relu", "clip", "where"),
-    *("floor", "ceil", "round"),
-)
+# Ops whose result on float16 needs no rounding.
+_EXACT = ops_with(Trait.EXACT | Trait.WHOLE)
 
 
 class Point(NamedTuple):
-    """`lanes` neighbours along `axis`. A coordinate that is not given is 0."""
+    """A vector of `lanes` neighbours along `axis`. A coordinate that is not given is 0."""
 
     coordinates: Mapping[int, Expr] = {}
     axis: int | None = None
@@ -44,7 +42,7 @@ class Emitter:
         self.code, self.cpu, self.arrays, self.result = code, cpu, arrays, result
 
     def points(self, point: Point, axes: Axes, vectorize: bool = True) -> Iterator[Point]:
-        """The body of a `for` over this is written once for whole vectors and once for the rest."""
+        """Loop over the axes. A `for` over this is written for whole vectors, and for the rest."""
         if not axes:
             yield point
         elif len(axes) == 1 and vectorize:
@@ -58,7 +56,7 @@ class Emitter:
                 yield from self.points(point.at({axes[0][0]: position}), axes[1:], vectorize)
 
     def remainder(self, point: Point, axis: int, size: Dim, lanes: int) -> Iterator[Point]:
-        """What whole vectors leave of an axis: one shorter vector, or else loops of them."""
+        """Yield what whole vectors leave of an axis: one shorter vector, or else loops of them."""
         if isinstance(rest := dims.normal(size % lanes), int):
             if rest:
                 yield point.vector(axis, self.code.size(size - rest), rest)
@@ -87,12 +85,11 @@ class Emitter:
         return functools.reduce(lambda a, b: a + b, parts, self.code.size(index.offset))
 
     def read(self, array: Any, index: Index, point: Point, offset: Expr = 0) -> Expr:
-        """`offset` may be a vector, with one for each lane."""
+        """Load the point's lanes. `offset` may be a vector, with one for each lane."""
         start, step = self.position(index, point), index.step(point.axis)
         if lanes_of(integer(offset)) > 1:
-            return tir.BufferLoad(
-                array, [tir.Ramp(start, self.code.size(step), point.lanes) + offset]
-            )
+            ramp = tir.Ramp(start, self.code.size(step), point.lanes)
+            return tir.BufferLoad(array, [ramp + offset])
         start += offset
         if step == 0:
             return splat(load(array, start), point.lanes)
@@ -103,7 +100,7 @@ class Emitter:
         self.code.store(array, self.position(index, point), value, step)
 
     def evaluate(self, root: Term, point: Point, known: Known) -> Expr:
-        """A float16 is held as a float32, and rounded after each op as NumPy rounds it."""
+        """Compute a term. A float16 is held as float32, and rounded after each op as in NumPy."""
         values: dict[Term, Expr] = {}
         shortcuts = [term for term in terms.walk(root, known=known) if isinstance(term, Shortcut)]
         for term in terms.walk(root, known=[*known, *shortcuts]):
@@ -125,19 +122,19 @@ class Emitter:
 
     def _shortcut(self, term: Shortcut, point: Point) -> Expr:
         code, lanes, (quick, is_wrong, summand) = self.code, point.lanes, term.operands
-        value, total = self.evaluate(quick, point, {}), code.allocate("float32", lanes, "total")
+        value = self.evaluate(quick, point, {})
         wrong = self.evaluate(is_wrong, point, {quick: lambda _: value})
-        code.store(total, 0, value)
+        total = code.variable(value, "total")
         with code.when(any_lane(wrong)):
-            code.store(total, 0, literal(0, "float32", lanes))
+            total.set(literal(0, "float32", lanes))
             for inner in self.points(point, term.axes, vectorize=False):
-                code.store(total, 0, load(total, 0, lanes) + self.evaluate(summand, inner, {}))
-        return load(total, 0, lanes)
+                total.add(self.evaluate(summand, inner, {}))
+        return total.value
 
     def _scalar(self, term: Scalar) -> Expr:
         if isinstance(term.number, int | float):
             return literal(term.number, term.dtype)
-        return convert(self.code.size(term.number), held_as(term.dtype))
+        return convert(self.code.size(term.number), compute_dtype(term.dtype))
 
     def _gather(self, term: Gather, point: Point) -> Expr:
         data, rows = term.operands
@@ -151,17 +148,16 @@ class Emitter:
         value = self.read(self.arrays[term.source], term.index, point, offset)
         if term.dtype == "bool":
             return tir.NE(value, literal(0, "int8", point.lanes))
-        value = convert(value, held_as(term.dtype))
+        value = convert(value, compute_dtype(term.dtype))
         if not term.bounds:
             return value
         assert all(index.step(point.axis) == 0 for index, _ in term.bounds)
         places = [(self.position(index, point), self.code.size(n)) for index, n in term.bounds]
         inside = tir.all(*(tir.And(integer(0) <= at, at < limit) for at, limit in places))
-        cell = self.code.allocate(held_as(term.dtype), point.lanes, "met")
-        self.code.store(cell, 0, literal(term.fill, term.dtype, point.lanes))
+        met = self.code.variable(literal(term.fill, term.dtype, point.lanes), "met")
         with self.code.when(inside):
-            self.code.store(cell, 0, value)
-        return load(cell, 0, point.lanes)
+            met.set(value)
+        return met.value
 
     def _apply(self, term: Apply, operands: list[Expr]) -> Expr:
         if term.op != "cast":
@@ -170,11 +166,11 @@ class Emitter:
             zero = literal(0, term.operands[0].dtype, lanes_of(operands[0]))
             value = FUNCTIONS["not_equal"](self.code, operands[0], zero)
         else:
-            value = convert(operands[0], held_as(term.dtype))
+            value = convert(operands[0], compute_dtype(term.dtype))
         if term.dtype == "float16" and term.op.removesuffix("_dropping_nan") not in _EXACT:
             value = convert(self.code.let(convert(value, "float16")), "float32")
         return value
 
 
-def held_as(dtype: str) -> str:
+def compute_dtype(dtype: str) -> str:
     return "float32" if dtypes.is_float(dtype) else dtype

@@ -1,6 +1,6 @@
 """The loops of a product.
 
-A thread widens a block of the first operand's rows into memory of its own, unless they are
+A thread packs a block of the first operand's rows into memory of its own, unless they are
 plain float32; for a convolution that gathers the windows. It then runs each panel of the second
 operand past the block, a tile of sums at a time, and applies the rest of the kernel to each tile.
 A block that is too deep for the cache is gone through in slabs, a group of tiles at a time.
@@ -8,7 +8,7 @@ A block that is too deep for the cache is gone through in slabs, a group of tile
 
 import itertools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +19,10 @@ from ....tvm_ir.version import tir
 from ..fusion import terms
 from ..fusion.terms import Axes, Index, Load, Piece, Product, merge_axes, volume
 from ..fusion.tiles import FEW_ROWS
-from .balancing import Runs, balanced
-from .code import LINE, Expr, ceil_divide, convert, integer, literal, load, splat
+from .code import Expr, Variable, ceil_divide, convert, integer, item_size, load
+from .microkernels import add_outer_product, zeros
 from .points import Emitter, Point
+from .work_stealing import Runs, work_stealing
 
 _SLAB_ELEMENTS = 56 * 1024  # leaves half of a small L2 cache to the panels and the sums
 _GROUP_ELEMENTS = 32 * 1024
@@ -29,12 +30,12 @@ _BLOCK_ROWS = 108, 288  # the most in a deep block, and in a shallow one
 _FETCHING_ROWS = 48  # so many rows of a block share the fetching of the next panel
 _WORTH_THREADS = 30_000  # multiplications
 _STREAMS = 4  # steps of a few rows that are in flight together
-_AHEAD = 4096  # bytes
+AHEAD = 4096  # bytes, of prefetches
 _CACHE_WAY = 1024  # elements between rows that would evict each other
 
 
 def _in_powers_of_two(width: int) -> Iterator[tuple[int, int]]:
-    """Starts and lengths. LLVM moves a part of a vector of any other length lane by lane."""
+    """Cut a row into starts and lengths. LLVM moves a vector of any other length lane by lane."""
     start = 0
     while start < width:
         yield start, (lanes := 1 << (width - start).bit_length() - 1)
@@ -86,7 +87,8 @@ class ProductLoops:
 
     def __init__(self, emitter: Emitter, piece: Piece, product: Product) -> None:
         self.emitter, self.code, self.piece, self.product = emitter, emitter.code, piece, product
-        self.height, self.width = product.tile
+        (self.height, self.width), self.lanes = product.tile, emitter.cpu.lanes
+        self.vectors = range(0, self.width, self.lanes)  # where each starts in a row of a tile
         panels = product.operands[1]
         assert isinstance(panels, Load)
         self.panels, self.array = panels, emitter.arrays[panels.source]
@@ -111,14 +113,11 @@ class ProductLoops:
         self.panel_count = ceil_divide(self.code.size(self.columns), self.width)
 
     def write(self) -> None:
-        """A task is a tile. Those of a block are numbered by panel, and then by row."""
+        """Write the loops. A task is a tile, and those of a block go panel by panel."""
         code, panels = self.code, self.panel_count
         with self._shared(self.tile_count * panels) as runs:
             workspace = self._workspace()
-            widened = code.allocate(
-                "int64", 1, "widened"
-            )  # the first task of the block in `workspace`
-            code.store(widened, 0, integer(-1))
+            packed = code.variable(integer(-1), "widened")  # the first task of the block at hand
             for start, stop in runs:
                 for item, top, bottom, before in self._blocks_between(start, stop):
                     begin = code.let(tir.max(start - before, 0))
@@ -126,13 +125,12 @@ class ProductLoops:
                     with code.when(begin < end):
                         rows = top * self.height, bottom * self.height
                         block = self._block(workspace.array, item, *rows)
-                        with code.when(tir.NE(load(widened, 0), before)):
-                            code.store(widened, 0, before)
-                            self._widen(block)
+                        with code.when_changed(packed, before):
+                            self._pack_block(block)
                         self._tasks(block, begin, end, workspace)
 
     def _blocks_between(self, start: Expr, stop: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        """For those that may have these tasks: the item, the range of tiles, and the first task."""
+        """Yield each block that may have these tasks: its item, its tiles and its first task."""
         code, tiles, panels = self.code, self.tile_count, self.panel_count
         blocks = ceil_divide(tiles, self.tallest)
         if not self.product.batch_shares_rows:
@@ -151,7 +149,7 @@ class ProductLoops:
     def _shared(self, tasks_of_an_item: Expr) -> AbstractContextManager[Runs]:
         code, work = self.code, volume((*self.piece.axes, *self.product.depth))
         tasks = code.size(volume(self.batch)) * tasks_of_an_item
-        return balanced(code, self.emitter.cpu, tasks, code.size(work) > _WORTH_THREADS)
+        return work_stealing(code, self.emitter.cpu, tasks, code.size(work) > _WORTH_THREADS)
 
     def _workspace(self) -> Workspace:
         code, size = self.code, self.height * self.width
@@ -160,9 +158,8 @@ class ProductLoops:
         slabs = self._slab_count(most)
         group = _GROUP_ELEMENTS // size
         slots = tir.min((slabs - 1) * group + 1, group)  # a single slab leaves no sums waiting
-        return Workspace(
-            array, slabs, code.allocate(self.product.dtype, slots * size, "sums"), slots
-        )
+        sums = code.allocate(self.product.dtype, slots * size, "sums")
+        return Workspace(array, slabs, sums, slots)
 
     def _slab_count(self, rows: Expr) -> Expr:
         return tir.max(ceil_divide(rows * self.depth, _SLAB_ELEMENTS), 1)
@@ -173,7 +170,7 @@ class ProductLoops:
         return self.code.allocate(self.product.operands[0].dtype, self.pitch * count, "block")
 
     def _block(self, array: Any, item: Expr, first: Expr, end: Expr) -> Block:
-        """From one row down to another, or to the last."""
+        """The block from row `first` down to `end`, or to the last row."""
         point, corner = Point(self.emitter.unravel(item, self.batch)), integer(0)
         if self.in_place:
             corner = self.emitter.position(self.in_place.index, point) + first * self.pitch
@@ -181,12 +178,12 @@ class ProductLoops:
         tiles = self.code.let(ceil_divide(rows, self.height))
         return Block(array, corner, item, point, first, rows, tiles)
 
-    def _widen(self, block: Block) -> None:
+    def _pack_block(self, block: Block) -> None:
         if not self.in_place:
             with self.code.loop(0, block.rows) as row:
-                self._widen_row(block, row, row * self.pitch)
+                self._pack_row(block, row, row * self.pitch)
 
-    def _widen_row(self, block: Block, row: Expr, start: Expr) -> None:
+    def _pack_row(self, block: Block, row: Expr, start: Expr) -> None:
         emitter, operand = self.emitter, self.product.operands[0]
         indexes, within = terms.indexes(terms.walk(operand)), Index.dense(self.product.depth)
         place = emitter.unravel(block.first + row, merge_axes(self.rows, indexes))
@@ -213,7 +210,7 @@ class ProductLoops:
                 self._finish(tile, rows)
 
     def _heights(self, rows: Expr) -> Iterator[list[Expr]]:
-        """Each height of tile has code of its own. One that is too tall repeats the last row."""
+        """Branch on a tile's height, and yield its rows. One that is too tall repeats the last."""
         total, height = volume(self.rows), self.height
         exact = isinstance(total, int)
         heights = {height, total % height or height} if exact else {1, (height + 1) // 2, height}
@@ -223,36 +220,36 @@ class ProductLoops:
 
     def _multiply(self, tile: Tile, rows: list[Expr], first: Expr, last: Expr) -> None:
         """Add these steps of the depth to a tile's sums."""
-        code, dtype, lanes = self.code, self.product.dtype, self.emitter.cpu.lanes
-        columns = range(0, self.width, lanes)
-        places = [row * self.width + column for row in range(len(rows)) for column in columns]
-        panel = self._panel(tile) + first * self.stride
-        corner = self._corner(tile) + first
+        code = self.code
+        panel, corner = self._panel(tile) + first * self.stride, self._corner(tile) + first
         outside = [code.let(x) for x in (panel, corner, last - first, tile.start)]
-
-        def zeros() -> list[Any]:
-            cells = [code.allocate(dtype, lanes, "sum") for _ in places]
-            for cell in cells:
-                code.store(cell, 0, literal(0, dtype, lanes))
-            return cells
-
-        with code.apart("tile"):  # among the loops around it, LLVM would spill the sums
+        with code.outlined("tile"):  # among the loops around it, LLVM would spill the sums
             panel, corner, count, start = map(code.let, outside)
             lefts = [code.let(self._row(corner, row)) for row in rows]
-            registers = zeros()
-            with code.when(first > 0):
-                for register, place in zip(registers, places):
-                    code.store(register, 0, load(tile.sums, start + place, lanes))
-            for steps in self._steps(tile, len(rows), panel, count):
-                # A few sums would each wait for the step before, so several steps add up apart.
-                apart = len(steps) > 1 and len(places) <= _STREAMS
-                totals = zeros() if apart else registers
-                for step in steps:
-                    self._step(tile, panel + step * self.stride, [x + step for x in lefts], totals)
-                for register, total in zip(registers, totals) if apart else ():
-                    code.store(register, 0, load(register, 0, lanes) + load(total, 0, lanes))
-            for register, place in zip(registers, places):
-                code.store(tile.sums, start + place, load(register, 0, lanes))
+            with self._sums_in_registers(tile._replace(start=start), len(rows), first) as sums:
+                for steps in self._steps(tile, len(rows), panel, count):
+                    # A few sums would each wait for the step before, so several steps add up apart.
+                    apart = len(steps) > 1 and len(sums) <= _STREAMS
+                    totals = self._zeros(len(rows)) if apart else sums
+                    for step in steps:
+                        right = panel + step * self.stride
+                        self._step(tile, right, [x + step for x in lefts], totals)
+                    for whole, part in zip(sums, totals) if apart else ():
+                        whole.add(part.value)
+
+    def _zeros(self, height: int) -> list[Variable]:
+        return zeros(self.code, height * len(self.vectors), self.product.dtype, self.lanes)
+
+    @contextmanager
+    def _sums_in_registers(self, tile: Tile, height: int, first: Expr) -> Iterator[list[Variable]]:
+        """Load what a tile has added up before the step `first`, and store it again afterwards."""
+        sums = self._zeros(height)
+        with self.code.when(first > 0):
+            for n, total in enumerate(sums):
+                total.set(load(tile.sums, tile.start + n * self.lanes, self.lanes))
+        yield sums
+        for n, total in enumerate(sums):
+            self.code.store(tile.sums, tile.start + n * self.lanes, total.value)
 
     def _corner(self, tile: Tile) -> Expr:
         """Where the tile's first row starts in its block's array."""
@@ -266,15 +263,11 @@ class ProductLoops:
         point = tile.block.point.at({self.product.column: tile.panel})
         return self.emitter.position(self.panels.index, point)
 
-    def _step(self, tile: Tile, right: Expr, lefts: list[Expr], totals: list[Any]) -> None:
+    def _step(self, tile: Tile, right: Expr, lefts: list[Expr], totals: list[Variable]) -> None:
         """Add the product of a column of the block and a row of the panel."""
-        code, lanes, cells = self.code, self.emitter.cpu.lanes, iter(totals)
-        vectors = (load(self.array, right + at, lanes) for at in range(0, self.width, lanes))
-        factors = [code.let(convert(vector, self.product.dtype)) for vector in vectors]
-        for left in lefts:
-            element = code.let(splat(load(tile.block.array, left), lanes))
-            for factor, cell in zip(factors, cells):
-                code.store(cell, 0, element * factor + load(cell, 0, lanes))
+        vectors = (load(self.array, right + at, self.lanes) for at in self.vectors)
+        factors = [self.code.let(convert(vector, self.product.dtype)) for vector in vectors]
+        add_outer_product(self.code, tile.block.array, lefts, factors, totals)
 
     def _steps(self, tile: Tile, height: int, panel: Expr, count: Expr) -> Iterator[list[Expr]]:
         """The loops over a tile's depth, in the way that best gets the panel out of memory."""
@@ -289,7 +282,9 @@ class ProductLoops:
                 if self.emitter.cpu.reads_in_streams:
                     yield [step + length * stream for stream in range(_STREAMS)]
                 else:
-                    self._fetch_ahead(panel + step * (_STREAMS * self.span) * self.stride)
+                    together, ahead = _STREAMS * self.span, AHEAD // item_size(self.array)
+                    here = panel + step * together * self.stride
+                    code.prefetch(self.array, here + ahead, together * self.width)
                     yield [step * _STREAMS + offset for offset in range(_STREAMS)]
             with code.loop(length * _STREAMS, count) as step:
                 yield [step]
@@ -299,14 +294,8 @@ class ProductLoops:
         following = panel + self.depth * self.width
         ahead = code.let(following + tir.min(tile.number, self.fetchers - 1) * share * count)
         with code.loop(0, count) as step:
-            for offset in range(0, share, LINE // np.dtype(self.panels.dtype).itemsize):
-                code.prefetch(self.array, ahead + step * share + offset)
+            code.prefetch(self.array, ahead + step * share, share)
             yield [step]
-
-    def _fetch_ahead(self, position: Expr) -> None:
-        size = np.dtype(self.panels.dtype).itemsize
-        for offset in range(0, _STREAMS * self.span * self.width * size, LINE):
-            self.code.prefetch(self.array, position + (_AHEAD + offset) // size)
 
     def _finish(self, tile: Tile, count: Expr) -> None:
         """Compute and store the kernel's result from a tile of sums."""
@@ -334,5 +323,5 @@ class ProductLoops:
                         store(at, row)
 
     def _store(self, row: Expr, at: Point, value: Expr) -> None:
-        """row: in the block."""
+        """Store a vector of results. `row` counts within the block."""
         self.emitter.write(self.emitter.result, self.piece.target, at, value)

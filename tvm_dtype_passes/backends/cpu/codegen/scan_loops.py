@@ -21,7 +21,7 @@ def write_scan(
     result: Any,
     write_kernel: Callable[[Kernel, Sequence[Any], Any], None],
 ) -> None:
-    """arrays: for each input of the step and each constant, the function's parameter."""
+    """Write the loop. `arrays` has the parameter for each input of the step and each constant."""
 
     def size(value: Value) -> Expr:
         return code.size(dims.size(value.shape))
@@ -30,12 +30,10 @@ def write_scan(
         with code.loop(0, size(value)) as element:
             code.store(target, place + element, load(source, start + element))
 
-    own = {
-        value: code.allocate(
-            "int8" if value.dtype == "bool" else value.dtype, size(value) + 1, "step"
-        )
-        for value in (*scan.state, *scan.sliced, *(launch.result for launch in scan.launches))
-    }
+    own = {}
+    for value in *scan.state, *scan.sliced, *(launch.result for launch in scan.launches):
+        own[value] = code.allocate(value.dtype.replace("bool", "int8"), size(value) + 1, "step")
+    readable = arrays | own
     places = [code.size(dims.normal(x)) for x in itertools.accumulate(scan.sizes, initial=0)]
     for value in scan.state:
         copy(value, arrays[value], 0, own[value], 0)
@@ -44,9 +42,7 @@ def write_scan(
             copy(value, arrays[value], step * size(value), own[value], 0)
         for kernel, inputs, value in scan.launches:
             for _ in _ways_to_run(code, kernel):
-                write_kernel(
-                    kernel, [own[x] if x in own else arrays[x] for x in inputs], own[value]
-                )
+                write_kernel(kernel, [readable[x] for x in inputs], own[value])
         for value, after in zip(scan.state, scan.results):
             copy(value, own[after], 0, own[value], 0)
         for value, place in list(zip(scan.results, places))[len(scan.state) :]:
@@ -56,7 +52,7 @@ def write_scan(
 
 
 def _ways_to_run(code: Code, kernel: Kernel) -> Iterator[None]:
-    """With threads or without. If the batch decides, there is code for both."""
+    """Write a kernel with threads or without, or both ways if the batch decides."""
     if estimate(kernel.work, guess=1) > _WORTH_THREADS:
         yield
         return

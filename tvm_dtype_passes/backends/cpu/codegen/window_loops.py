@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..fusion.terms import Load, Piece, Product, merge_axes, volume
-from .code import Expr, integer, load
+from .code import Expr, Variable, integer, load
 from .points import Emitter, Point
 from .product_loops import Block, ProductLoops, Tile
 
@@ -38,7 +38,7 @@ class WindowLoops(ProductLoops):
         self.corners = self.code.allocate("int64", count, "corners")  # of the rows' windows
         return self.emitter.arrays[self.image.source]
 
-    def _widen(self, block: Block) -> None:
+    def _pack_block(self, block: Block) -> None:
         emitter, rows = self.emitter, merge_axes(self.rows, [self.image.index])
         with self.code.loop(0, block.rows) as row:
             point = block.point.at(emitter.unravel(block.first + row, rows))
@@ -59,5 +59,5 @@ class WindowLoops(ProductLoops):
             with code.loop(0, self.line) as step:
                 yield [start + step]
 
-    def _step(self, tile: Tile, right: Expr, lefts: list[Expr], totals: list[Any]) -> None:
+    def _step(self, tile: Tile, right: Expr, lefts: list[Expr], totals: list[Variable]) -> None:
         super()._step(tile, right, [left + self.skipped for left in lefts], totals)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ....tvm_ir.version import tir
 from ..fusion.tiles import Cpu
-from .code import Code, Expr, integer, load
+from .code import Code, Expr, convert, integer, load
 
 _CUTS = 6
 _SHARES_TRIED = 4  # by one thread, with its own
@@ -29,7 +29,7 @@ Runs = Iterator[tuple[Expr, Expr]]  # starts and ends of tasks
 
 
 @contextlib.contextmanager
-def balanced(code: Code, cpu: Cpu, tasks: Expr, worthwhile: Expr) -> Iterator[Runs]:
+def work_stealing(code: Code, cpu: Cpu, tasks: Expr, worthwhile: Expr) -> Iterator[Runs]:
     """Run the block once in each thread. A `for` over what it yields has that thread's tasks."""
     if cpu.may_lack_atomics or not code.may_share(worthwhile):
         with code.share(tasks, worthwhile) as run:
@@ -44,16 +44,15 @@ def balanced(code: Code, cpu: Cpu, tasks: Expr, worthwhile: Expr) -> Iterator[Ru
 
 
 def _runs(code: Code, tasks: Expr, counters: Any, threads: Expr, thread: Expr) -> Runs:
-    cut = code.allocate("int64", 1, "cut")
     with code.loop(thread, thread + tir.min(threads, _SHARES_TRIED)) as turn:
         owner = code.let(tir.truncmod(turn, threads))
         first, last = code.part(tasks, threads, owner)
         take = tir.call_extern("int32", _COUNT, tir.address_of(load(counters, owner * _APART)))
-        code.store(cut, 0, take)
-        with code.as_long_as(load(cut, 0) < _CUTS):
-            left = code.let((last - first) >> load(cut, 0))
+        cut = code.variable(convert(take, "int64"), "cut")
+        with code.while_loop(cut.value < _CUTS):
+            left = code.let((last - first) >> cut.value)
             start = code.let(last - left)
-            stop = code.let(tir.Select(load(cut, 0) < _CUTS - 1, last - (left >> 1), last))
+            stop = code.let(tir.Select(cut.value < _CUTS - 1, last - (left >> 1), last))
             with code.when(start < stop):
                 yield start, stop
-            code.store(cut, 0, take)
+            cut.set(take)
