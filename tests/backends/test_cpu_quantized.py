@@ -18,7 +18,7 @@ from onnx_models import assert_identical
 
 from tvm_dtype_passes import tvm_ir
 from tvm_dtype_passes.backends.cpu.fusion.decomposition import expand
-from tvm_dtype_passes.backends.cpu.fusion.terms import Coding
+from tvm_dtype_passes.backends.cpu.fusion.terms import Encoding
 from tvm_dtype_passes.graph.builder import constant, op
 from tvm_dtype_passes.graph.indexing import permute, reshape, slice_axis
 
@@ -47,8 +47,8 @@ def as_matmul_integer(x, weights):
     return op.matmul(op.cast(x, dtype="int16"), constant(weights, "int16"), dtype="int32")
 
 
-def codings(source):
-    return [node.attrs["coding"] for node in expand(source).walk() if "coding" in node.attrs]
+def encodings(source):
+    return [node.attrs["encoding"] for node in expand(source).walk() if "encoding" in node.attrs]
 
 
 def stored_bytes(source):
@@ -56,21 +56,23 @@ def stored_bytes(source):
 
 
 @pytest.mark.parametrize(
-    "shape, columns, coding",
+    "shape, columns, encoding",
     [
-        ((1, 576), 70, Coding(4, 32, False)),
-        ((2, 96), 33, Coding(4, 16, True)),
-        ((75,), 1, Coding(4, 32, True)),
-        ((3, 7, 200), 50, Coding(8, 64, False)),
-        ((1, 256), 9, Coding(8, 128, True)),
-        ((115, 1100), 37, Coding(4, 128, True)),  # in blocks of rows, and slabs
+        ((1, 576), 70, Encoding(4, 32, False)),
+        ((2, 96), 33, Encoding(4, 16, True)),
+        ((75,), 1, Encoding(4, 32, True)),
+        ((3, 7, 200), 50, Encoding(8, 64, False)),
+        ((1, 256), 9, Encoding(8, 128, True)),
+        ((115, 1100), 37, Encoding(4, 128, True)),  # in blocks of rows, and slabs
     ],
 )
-def test_weights_in_blocks(shape, columns, coding):
+def test_weights_in_blocks(shape, columns, encoding):
     def layer(x):
-        return op.relu(x @ blocked(shape[-1], columns, coding.block, coding.bits, coding.has_zeros))
+        return op.relu(
+            x @ blocked(shape[-1], columns, encoding.block, encoding.bits, encoding.has_zeros)
+        )
 
-    assert codings(program(layer, (F32, shape))) == [coding]
+    assert encodings(program(layer, (F32, shape))) == [encoding]
     check(layer, (F32, shape))
 
 
@@ -87,7 +89,7 @@ def test_a_scale_for_each_column_survives_writing(dtype, low):
 
     source = program(layer, (F32, (5, 301)))
     for form in source, tvm_ir.read(tvm_ir.write(source), with_sizes=True):
-        assert codings(form) == [Coding(8, 128, True)]
+        assert encodings(form) == [Encoding(8, 128, True)]
         assert_agrees(source, build(form).run, feeds(source, {}))
 
 
@@ -115,7 +117,7 @@ def test_what_cannot_stay_quantized_is_still_right():
         rounded = op.cast(op.dequantize(codes, scales(20), zero, dtype=F32), dtype=F16)
         return x @ by_row, x @ infinite, x @ op.cast(rounded, dtype=F32)
 
-    assert not codings(program(layers, (F32, (3, 32))))
+    assert not encodings(program(layers, (F32, (3, 32))))
     check(layers, (F32, (3, 32)))
 
 

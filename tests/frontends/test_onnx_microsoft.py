@@ -263,7 +263,7 @@ def test_a_file_that_onnx_runtime_wrote(op_type, tmp_path):
     (got,) = compiled(model)(FEEDS)
     # The last bit of an activation may move it by a whole step of 8 bits.
     assert relative_error(got, want) < (5e-3 if op_type == "DynamicQuantizeMatMul" else 2e-6)
-    coded = [node for node in expand(sources.read(model)).walk() if node.op == "coded_matmul"]
+    coded = [node for node in expand(sources.read(model)).walk() if node.op == "quantized_matmul"]
     assert len(coded) == (2 if op_type in ("MatMulNBits", "DequantizeLinear") else 0)
 
 

@@ -16,11 +16,11 @@ from routes import (
     kernels_alone,
     stock_build,
 )
-from tvm_dtype_passes.backends.cpu.fusion.unguarding import without_guards
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes import dtypes, tvm_ir
 from tvm_dtype_passes.backends import cpu
+from tvm_dtype_passes.backends.cpu.fusion.guard_removal import without_guards
 
 NAN, INF = math.nan, math.inf
 X = [NAN, 1, -INF, INF, 0, -2, 9, NAN]

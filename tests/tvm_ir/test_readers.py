@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import tvm
+from cpu_programs import program
 from modules import IR, build, const, ops, run_stock
 from native_calls import CALLS, operands
 from onnx_models import assert_close, noise
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes import dtypes, tvm_ir
+from tvm_dtype_passes.graph.builder import op
 from tvm_dtype_passes.graph.program import Value
 from tvm_dtype_passes.tvm_ir.reading import Call, Literal
 from tvm_dtype_passes.tvm_ir.result_shapes import gives_shapes_of
@@ -144,3 +146,11 @@ def test_a_scatter_whose_indices_cover_a_corner():
     want = x.copy()
     np.put_along_axis(want[..., :2], indices, updates, 1)
     assert_close(dp.compile(module).run({"x": x}).values(), [want], tolerance=0)
+
+
+@pytest.mark.parametrize("flag", ["transpose_a", "transpose_b"])
+def test_a_product_of_ours_is_written_with_its_transposition(flag):
+    a, b = noise(2, 3, 3)
+    source = program(lambda a, b: op.matmul(a, b, **{flag: True}), *[("float32", (3, 3))] * 2)
+    want = a.T @ b if flag == "transpose_a" else a @ b.T
+    assert_close(run_stock(tvm_ir.write(source), a, b), [want], atol=1e-6)

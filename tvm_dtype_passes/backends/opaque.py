@@ -33,7 +33,7 @@ class OpaqueRunner:
     ) -> Sequence[np.ndarray]:
         if node.has(Trait.CACHE):
             return [_run_on_cache(node, operands, sizes)]
-        if any(value.dtype == OBJECT for value in (*node.inputs, *node.outputs)):
+        if any(value.dtype == OBJECT for value in node.tensors):
             raise Error(f"{node} works on objects, which cannot be followed in NumPy")
         symbols = sorted(symbols_of(node) & sizes.keys(), key=str)
         if node not in self._built:
@@ -52,9 +52,9 @@ class OpaqueRunner:
         for value, dtype in zip(node.inputs, operand_dtypes):
             if value.constant is None:
                 parameters.append(Value(dtype, value.shape, f"x{len(parameters)}"))
-            operands.append(
-                parameters[-1] if value.constant is None else constant(value.constant, dtype)
-            )
+                operands.append(parameters[-1])
+            else:
+                operands.append(constant(value.constant, dtype))
         with Builder() as builder:
             graph = builder.finish(parameters, repeat(node, operands, result_dtypes))
         names = [f"y{index}" for index in range(len(node.outputs))]
@@ -64,7 +64,7 @@ class OpaqueRunner:
 
 
 def _run_on_cache(node: Node, operands: list[np.ndarray], sizes: Sizes) -> np.ndarray:
-    """A cache is the vector of what was appended to it."""
+    """Run an op of a cache, which is here the vector of what was appended to it."""
     if node.output.dtype == OBJECT:
         return np.concatenate([dtypes.widen(array).ravel() for array in operands])
     shape = dims.substitute(node.output.shape, sizes)

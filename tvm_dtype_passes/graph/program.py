@@ -81,6 +81,17 @@ class Value:
     def is_float(self) -> bool:
         return dtypes.is_float(self.dtype)
 
+    def made_by(self, *ops: str) -> Node | None:
+        """The producer, if it is one of these ops."""
+        return self.producer if self.producer and self.producer.op in ops else None
+
+    def traced_back(self, through: Callable[[Node], object]) -> Value:
+        """Follow first operands back through the producers that pass a test."""
+        value = self
+        while value.producer and through(value.producer):
+            value = value.producer.inputs[0]
+        return value
+
     def __repr__(self) -> str:
         return f"{self.name!r} ({self.dtype}[{', '.join(map(str, self.shape))}])"
 

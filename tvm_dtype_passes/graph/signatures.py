@@ -213,9 +213,9 @@ _row("one_hot", "create", T.NONE, _INDEPENDENT + _FILL, _DECLARED)
 _row("arange", "create", T.NONE, _INDEPENDENT, _DECLARED, start=0, step=1)
 _row("eye", "create", T.WHOLE, _INDEPENDENT, _DECLARED)
 _row("size shape_of", "create", T.NONE, _INDEPENDENT, _DECLARED)
-# "require" tests one of `shape_constraints.py`, and "guard" is the kernel that tests several.
+# "require" tests one of `shape_constraints.py`, and "size_check" is the kernel that tests several.
 _row("require", "control", T.ASSERTION, _INDEPENDENT, ())
-_row("guard", "control", T.ASSERTION, _INDEPENDENT, _BOOL)
+_row("size_check", "control", T.ASSERTION, _INDEPENDENT, _BOOL)
 # It tests indices against a size, and counts them from the start.
 _row("require_indices", "elementwise", T.NONE)
 # It hands on an input whose numbers lie from `low` to `high`. Only the back end has it.

@@ -40,7 +40,7 @@ def correction(node: Node) -> Definition | None:
         return _shifted_afterwards
     if node.op == "dequantize":
         return _saturated if node.attrs.get("limit") and node.output.dtype != "float16" else None
-    if not dtypes.is_float(node.inputs[0].dtype):
+    if not node.inputs[0].is_float:
         return None
     return next((definition for applies, definition in _OF_FLOATS if applies(node)), None)
 
@@ -48,22 +48,21 @@ def correction(node: Node) -> Definition | None:
 def loses_nan(node: Node) -> bool:
     """Whether TVM's op would give a number for a NaN that this node must not overlook."""
     matters = (node.has(Trait.LOSES_NAN) and not node.drops_nan) or node.op == "not_equal"
-    return matters and any(dtypes.is_float(v.dtype) and guards.may_be_nan(v) for v in node.inputs)
+    return matters and any(v.is_float and guards.may_be_nan(v) for v in node.inputs)
 
 
 def is_unbounded_cast(node: Node) -> bool:
     """Whether this is a cast to an integer of a float that may not fit, which LLVM leaves open."""
     if node.op != "cast" or node.role is Role.LEGALIZED or node.output.dtype not in dtypes.INTEGERS:
         return False
-    source = node.inputs[0].producer
-    if source and source.op == "clip" and source.drops_nan:  # as a quantization by hand has it
-        bounds = [value.constant for value in source.inputs[1:]]
+    if (clip := node.inputs[0].made_by("clip")) and clip.drops_nan:  # a quantization by hand
+        bounds = [value.constant for value in clip.inputs[1:]]
         return any(x is None or dtypes.overflows(x, node.output.dtype).any() for x in bounds)
-    return dtypes.is_float(node.inputs[0].dtype)
+    return node.inputs[0].is_float
 
 
 def _bounded_cast(node: Node, x: Value) -> Value:
-    """What `dtypes.convert` does."""
+    """Cast a float to an integer as `dtypes.convert` does."""
     dtype, x = node.output.dtype, cast(x, dtypes.promote(x.dtype, "float32"))
     carrier = dtypes.carrier(dtype)
     lowest = float(dtypes.limits(carrier)[0])
@@ -81,7 +80,7 @@ def _bounded_cast(node: Node, x: Value) -> Value:
 
 
 def _saturated(node: Node, *operands: Value) -> Value:
-    """TVM's dequantize stops at float16's limit only as long as it gives float16 itself."""
+    """Clip at float16's limit, as TVM's dequantize does only while it gives float16 itself."""
     (wide,) = repeat(node, operands, [node.output.dtype])
     assert wide.producer
     wide.producer.attrs = {"axis": node.attrs["axis"]}
@@ -89,7 +88,7 @@ def _saturated(node: Node, *operands: Value) -> Value:
 
 
 def _shifts_in_int16(node: Node) -> bool:
-    """TVM subtracts the zero point in int16, where it overflows, or refuses narrower weights."""
+    """Whether TVM would overflow int16 with the zero point, or refuse the narrower weights."""
     if node.op not in _QUANTIZED_PRODUCTS or node.inputs[0].dtype != "int16":
         return False
     _, weight, zero_point, *_ = node.inputs
@@ -127,12 +126,11 @@ def _meets_zero(node: Node) -> bool:
 
 
 def _with_hidden_zero(node: Node, *operands: Value) -> Value:
-    """TVM takes `inf * 0` and `0 / 0` for 0, and refuses `x / 0`. It does not look into vectors."""
+    """Hide a zero in a vector: TVM takes `inf * 0` and `0 / 0` for 0, and refuses `x / 0`."""
 
     def hidden(value: Value) -> Value:
-        while value.producer:
-            value = value.producer.inputs[0]
-        return constant(np.reshape(dtypes.convert(value.constant, node.output.dtype), 1))
+        zero = value.traced_back(lambda _: True).constant
+        return constant(np.reshape(dtypes.convert(zero, node.output.dtype), 1))
 
     pairs = zip(node.inputs, operands)
     result = emit(node.op, *(hidden(old) if _is_literal_zero(old) else new for old, new in pairs))
@@ -141,14 +139,12 @@ def _with_hidden_zero(node: Node, *operands: Value) -> Value:
 
 
 def _sorts_nan(node: Node) -> bool:
-    if not node.has(Trait.SORT):
-        return False
-    source = node.inputs[0].producer
-    return not (source and source.op == "where" and source.role is Role.LEGALIZED)
+    keys = node.inputs[0].made_by("where")
+    return node.has(Trait.SORT) and not (keys and keys.role is Role.LEGALIZED)
 
 
 def _with_nan_as_largest(node: Node, x: Value) -> Value | list[Value]:
-    """A NaN compares as equal to everything, so in TVM's sorts it disorders the other numbers."""
+    """Sort with NaN as the largest. In TVM it equals everything, and disorders the others."""
     axis, is_nan = node.attrs["axis"], op.isnan(x)
     how = {"axis": axis, "descending": node.attrs.get("largest", node.attrs.get("descending"))}
     keys = cast(x, "float64")
@@ -172,12 +168,12 @@ def _with_nan_as_largest(node: Node, x: Value) -> Value | list[Value]:
 
 
 def _has_flags_off(node: Node) -> bool:
-    """Relax's norms apply gamma and beta whatever their flags say."""
+    """Whether it is a norm without gamma or beta, which Relax would apply all the same."""
     return node.has(Trait.NORM) and not (node.attrs["center"] and node.attrs["scale"])
 
 
 def _rounds_epsilon(node: Node) -> bool:
-    """Relay's batch norm takes it as a float32."""
+    """Whether it is a float64 batch norm, whose epsilon Relay takes as a float32."""
     is_inference = node.op == "batch_norm" and node.attrs["momentum"] is None
     return is_inference and node.output.dtype == "float64"
 

@@ -10,20 +10,10 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..graph import dims, shapes
+from ..graph import dims, indexing, shapes
 from ..graph.builder import constant, emit, in_role, op, repeat
 from ..graph.casts import cast, explicit_cast, in_float32
-from ..graph.indexing import (
-    along,
-    broadcast,
-    coordinates,
-    from_start,
-    permute,
-    positions,
-    reshape,
-    scalar,
-    slice_axis,
-)
+from ..graph.indexing import along, broadcast, permute, reshape, scalar, slice_axis
 from ..graph.program import Node, Role, Value
 from ..graph.signatures import Trait, ops_with
 from . import guards, resampling
@@ -40,7 +30,7 @@ def _pad(node: Node, x: Value, value: Value) -> Value:
         if x.shape[axis] == 0:
             return broadcast(value, node.output.shape)
         size = scalar(x.shape[axis])
-        source = positions(x.shape[axis] + before + after) - scalar(before)
+        source = indexing.positions(x.shape[axis] + before + after) - scalar(before)
         if mode == "wrap":
             index = source % size
         elif mode == "reflect":
@@ -57,21 +47,21 @@ def _pad(node: Node, x: Value, value: Value) -> Value:
 def _slice(node: Node, x: Value) -> Value:
     parts = (node.attrs[key] for key in ("axes", "starts", "counts", "steps"))
     for axis, start, count, step in zip(*parts):
-        x = op.take(x, positions(count) * step + scalar(start), axis=axis, mode="clip")
+        x = op.take(x, indexing.positions(count) * step + scalar(start), axis=axis, mode="clip")
     return x
 
 
 def _index(node: Node, x: Value, *indices: Value) -> Value:
-    """One take from the indexed axes as one. TVM's own reads outside `x` at a negative index."""
+    """Take from the indexed axes as one. TVM's own reads outside `x` at a negative index."""
     flat = scalar(0)
     for index, size in zip(indices, x.shape):
-        flat = flat * scalar(size) + from_start(index, size)
+        flat = flat * scalar(size) + indexing.from_start(index, size)
     rows = reshape(x, (dims.size(x.shape[: len(indices)]), *x.shape[len(indices) :]))
     return op.take(rows, flat, axis=0, mode="clip")
 
 
 def _mean_of_integers(node: Node, x: Value) -> Value:
-    """Sums quotients and remainders apart, so that nothing overflows. Truncates."""
+    """Sum quotients and remainders apart, so that nothing overflows, and truncate."""
     wide = cast(x, "uint64" if x.dtype == "uint64" else "int64")
     count = cast(scalar(dims.size(x.shape[axis] for axis in node.attrs["axes"])), wide.dtype)
     remainder = op.sum(wide % count, **node.attrs)
@@ -88,7 +78,7 @@ def _power_of_integers(node: Node, base: Value, exponent: Value) -> Value:
     ordinary = (exponent >= 0) & (exponent <= most)
     factors = cast(op.where(ordinary, exponent, 64 + exponent % 2), "int64")
     base = op.where((exponent < 0) & (op.abs(base) > 1), 0, base)
-    terms = op.where(positions(most) < factors, base, 1)
+    terms = op.where(indexing.positions(most) < factors, base, 1)
     return op.prod(terms, axes=(terms.rank - 1,))
 
 
@@ -101,7 +91,7 @@ def _clip(node: Node, x: Value, low: Value, high: Value) -> Value:
 
 
 @in_float32
-def _position(node: Node, x: Value) -> Value:
+def _arg_extreme(node: Node, x: Value) -> Value:
     """The first, or last, position of the extreme. As in NumPy, a NaN beats every number."""
     axes, last = node.attrs["axes"], node.attrs["last"]
     x = cast(x, "uint8") if x.dtype == "bool" else x
@@ -111,17 +101,17 @@ def _position(node: Node, x: Value) -> Value:
     with in_role(Role.LEGALIZED):
         extreme = emit(node.op.removeprefix("arg"), x, axes=(kept,), keepdims=True)
     # The key of an element is lower the better it is, and holds its position as a remainder.
-    count, index = scalar(x.shape[-1]), positions(x.shape[-1])
+    count, index = scalar(x.shape[-1]), indexing.positions(x.shape[-1])
     keys = count - 1 - index if last else index
     keys = op.where(op.equal(x, extreme), keys + count, keys + 2 * count)
-    if dtypes.is_float(x.dtype):
+    if x.is_float:
         keys = op.where(op.isnan(x), keys % count, keys)
     best = op.min(keys, axes=(kept,)) % op.maximum(count, 1)
     return reshape(count - 1 - best if last else best, node.output.shape)
 
 
 def _order_of_uint64(node: Node, x: Value) -> Value:
-    """Flipping the top bit turns the order of uint64 into that of int64."""
+    """Sort as int64, whose order uint64 has with the top bit flipped."""
     signed = cast(op.bitwise_xor(x, 2**63), "int64")
     if node.op == "argsort":
         return op.argsort(signed, **node.attrs, dtype=node.output.dtype)
@@ -136,10 +126,10 @@ def _topk(node: Node, x: Value) -> list[Value]:
 
 
 def _nearest_resize(node: Node, x: Value, *sizes: Value) -> Value:
-    """TVM resizes in float32, which holds each element's coordinates if not the element."""
+    """Resize each element's coordinates, which TVM's float32 holds, and gather by them."""
     flat: Any = 0
     for axis, size in enumerate(x.shape):
-        places = broadcast(cast(coordinates(x.shape, axis), "float32"), x.shape)
+        places = broadcast(cast(indexing.coordinates(x.shape, axis), "float32"), x.shape)
         (resized,) = repeat(node, [places, *sizes], ["float32"])
         flat = cast(resized, "int64") + flat * scalar(size) if axis else cast(resized, "int64")
     return op.take(reshape(x, [-1]), flat, axis=0, mode="clip")
@@ -151,9 +141,8 @@ def _norm(node: Node, x: Value, gamma: Value, beta: Value | None = None) -> Valu
     y = x
     if groups:
         (channels,) = scaled
-        y = reshape(
-            x, (*x.shape[:channels], groups, x.shape[channels] // groups, *x.shape[channels + 1 :])
-        )
+        before, (count, *after) = x.shape[:channels], x.shape[channels:]
+        y = reshape(x, (*before, groups, count // groups, *after))
         axes = (channels + 1, *(axis + (axis > channels) for axis in axes))
     y = y if beta is None else y - op.mean(y, axes=axes, keepdims=True)
     y = y / op.sqrt(op.mean(y * y, axes=axes, keepdims=True) + node.attrs["epsilon"])
@@ -165,9 +154,8 @@ def _norm(node: Node, x: Value, gamma: Value, beta: Value | None = None) -> Valu
 @in_float32
 def _batch_norm(node: Node, x: Value, *vectors: Value) -> list[Value]:
     gamma, beta, mean, variance = (along(v, node.attrs["along"], x.rank) for v in vectors)
-    y = (x - mean) * (
-        (gamma if node.attrs["scale"] else 1) / op.sqrt(variance + node.attrs["epsilon"])
-    )
+    gain = gamma if node.attrs["scale"] else 1
+    y = (x - mean) * (gain / op.sqrt(variance + node.attrs["epsilon"]))
     return [y + beta if node.attrs["center"] else y, *vectors[2:]]
 
 
@@ -193,9 +181,7 @@ def _interpolate(node: Node, x: Value, *taps: Value) -> Value:
     y = cast(x, dtypes.promote(x.dtype, "float32"))
     for axis, indices, weights in zip(node.attrs["axes"], taps[::2], taps[1::2]):
         seen = op.take(y, indices, axis=axis, mode="clip")
-        y = op.sum(
-            seen * along(cast(weights, y.dtype), [axis, axis + 1], seen.rank), axes=(axis + 1,)
-        )
+        y = resampling.weighted_sum(seen, axis, cast(weights, y.dtype))
     return y
 
 
@@ -217,8 +203,14 @@ def _dequantize(node: Node, x: Value, scale: Value, zero_point: Value) -> Value:
     return steps * cast(scale, work)
 
 
+def _transposed(x: Value) -> Value:
+    return permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
 def _matmul(node: Node, a: Value, b: Value) -> Value:
-    """As a product of two matrices, or of two equal stacks of them."""
+    """Reshape to a product of two matrices, or of two equal stacks of them."""
+    a = _transposed(a) if node.attrs["transpose_a"] else a
+    b = _transposed(b) if node.attrs["transpose_b"] else b
     a = reshape(a, (1, *a.shape)) if a.rank == 1 else a
     b = reshape(b, (*b.shape, 1)) if b.rank == 1 else b
     if b.rank == 2:
@@ -233,7 +225,7 @@ def _matmul(node: Node, a: Value, b: Value) -> Value:
 
 
 def _conv(node: Node, x: Value, weight: Value) -> Value:
-    """As a convolution in two dimensions if it has one, and else as one for each group."""
+    """Convolve in two dimensions where it has one, and else group by group."""
     attrs, dtype = dict(node.attrs), node.output.dtype
     if x.rank == 3:
         for key, neutral in ("strides", 1), ("dilation", 1), ("padding", (0, 0)):
@@ -269,23 +261,16 @@ def _conv_transpose(node: Node, x: Value, weight: Value) -> Value:
         x = _spread_out(x, axis + 2, stride)
         x = slice_axis(x, axis + 2, max(-lead, 0), x.shape[axis + 2] + min(lead, 0) + min(trail, 0))
         padding.append((max(lead, 0), max(trail, 0)))
-    kernels = permute(
-        reshape(weight, (groups, -1, weight.shape[1], dims.size(window))), (0, 2, 1, 3)
-    )
+    kernels = reshape(weight, (groups, -1, weight.shape[1], dims.size(window)))
+    kernels = permute(kernels, (0, 2, 1, 3))
     kernels = slice_axis(kernels, 3, kernels.shape[3] - 1, kernels.shape[3], -1)
-    return op.conv(
-        x,
-        reshape(kernels, (node.output.shape[1], -1, *window)),
-        strides=(1,) * len(window),
-        dilation=attrs["dilation"],
-        padding=tuple(padding),
-        groups=groups,
-        dtype=node.output.dtype,
-    )
+    kernels = reshape(kernels, (node.output.shape[1], -1, *window))
+    sliding = {"strides": (1,) * len(window), "dilation": attrs["dilation"], "groups": groups}
+    return op.conv(x, kernels, padding=tuple(padding), dtype=node.output.dtype, **sliding)
 
 
 def _floored(node: Node, a: Value, b: Value) -> Value:
-    """From the truncating division. TVM's `a - floor(a / b) * b` loses a float's remainder."""
+    """Correct the truncating division. TVM's `a - floor(a / b) * b` loses a float's remainder."""
     rest = op.mod(a, b)
     rounded_up = op.logical_xor(rest < 0, b < 0) & ~op.equal(rest, 0)
     if node.op == "floor_mod":
@@ -294,7 +279,7 @@ def _floored(node: Node, a: Value, b: Value) -> Value:
 
 
 def _division_of_integers(node: Node, a: Value, b: Value) -> Value:
-    """`x / 0` and `min / -1` would stop the process. As in NumPy they give 0, and wrap round."""
+    """Divide without a trap: as in NumPy, `x / 0` gives 0 and `min / -1` wraps round."""
     traps = op.equal(b, 0) | op.equal(b, -1) if b.dtype in dtypes.SIGNED else op.equal(b, 0)
     divisor = op.where(traps, 1, b)
     with in_role(Role.LEGALIZED):
@@ -305,22 +290,23 @@ def _division_of_integers(node: Node, a: Value, b: Value) -> Value:
 def _one_hot(node: Node, indices: Value, on: Value, off: Value) -> Value:
     axis, shape, dtype = node.attrs["axis"], node.output.shape, node.output.dtype
     indices = reshape(cast(indices, "int64"), (*shape[:axis], 1, *shape[axis + 1 :]))
-    return op.where(op.equal(indices, coordinates(shape, axis)), cast(on, dtype), cast(off, dtype))
+    is_hot = op.equal(indices, indexing.coordinates(shape, axis))
+    return op.where(is_hot, cast(on, dtype), cast(off, dtype))
 
 
 def _trilu(node: Node, x: Value, k: Value | None = None) -> Value:
     offset = scalar(node.attrs["offset"]) if k is None else cast(k, "int64")
-    above = coordinates(x.shape, x.rank - 1) - coordinates(x.shape, x.rank - 2)
+    above = indexing.coordinates(x.shape, x.rank - 1) - indexing.coordinates(x.shape, x.rank - 2)
     return op.where(above >= offset if node.attrs["upper"] else above <= offset, x, 0)
 
 
 def _eye(node: Node) -> Value:
-    rows, columns = (coordinates(node.attrs["shape"], axis) for axis in (0, 1))
+    rows, columns = (indexing.coordinates(node.attrs["shape"], axis) for axis in (0, 1))
     return op.equal(rows + scalar(node.attrs["k"]), columns)
 
 
 def _arange(node: Node) -> Value:
-    dtype = "float64" if dtypes.is_float(node.output.dtype) else "int64"
+    dtype = "float64" if node.output.is_float else "int64"
     start, step = (
         constant(number, dtype) if isinstance(number, float) else cast(scalar(number), dtype)
         for number in (node.attrs["start"], node.attrs["step"])
@@ -357,11 +343,11 @@ def _finite_sizes(x: Value) -> Value:
 def _scale_of(node: Node, x: Value) -> Value:
     top, least = node.attrs["top"], node.attrs["least"]
     with in_role(Role.SCALE):
-        peak = lone_maximum(_finite_sizes(x), node.attrs["axes"])
+        peak = unfused_maximum(_finite_sizes(x), node.attrs["axes"])
         return _power_below(op.maximum(peak, 2 * least * top), top)
 
 
-def lone_maximum(x: Value, axes: tuple[int, ...]) -> Value:
+def unfused_maximum(x: Value, axes: tuple[int, ...]) -> Value:
     """A maximum in a kernel of its own. Fused with what follows, one GPU thread would find it."""
     with in_role(Role.LEGALIZED):  # a scale needs no guard for NaN
         peak = op.max(x, axes=axes, keepdims=True)
@@ -383,7 +369,7 @@ def _softplus(node: Node, x: Value) -> Value:
 
 
 def _erf(node: Node, x: Value) -> Value:
-    """Its integral, by Gauss-Legendre quadrature. Relay's erf has only float32's precision."""
+    """Integrate by Gauss-Legendre quadrature. Relay's erf has only float32's precision."""
     points, weights = (half[24:] for half in np.polynomial.legendre.leggauss(48))
     heights = op.exp(reshape(x * x, (*x.shape, 1)) * -(points**2))
     area = x * op.sum(heights * (weights * 2 / math.sqrt(math.pi)), axes=(x.rank,))
@@ -394,7 +380,7 @@ def _gelu_tanh(node: Node, x: Value) -> Value:
     return x * op.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * (x * x * x)))
 
 
-def _truth(reduction: str) -> Definition:
+def _logical_reduction(reduction: str) -> Definition:
     return lambda node, x: emit(reduction, cast(x, "uint8"), **node.attrs) > 0
 
 
@@ -417,8 +403,8 @@ DEFINITIONS: dict[str, Definition] = {
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     **dict.fromkeys(["floor_mod", "floor_divide"], in_float32(_floored)),
-    "all": _truth("min"),
-    "any": _truth("max"),
+    "all": _logical_reduction("min"),
+    "any": _logical_reduction("max"),
     "sign": lambda node, x: op.minimum(x, 1),  # of unsigned integers
     "bitwise_not": lambda node, x: op.bitwise_xor(x, ~np.zeros((), x.dtype)),
     "negative": lambda node, x: op.bitwise_not(x) + 1,
@@ -441,7 +427,7 @@ DEFINITIONS: dict[str, Definition] = {
     **dict.fromkeys(["tanh", "atanh"], guards.near_zero),
     **dict.fromkeys(["sinh", "cosh"], guards.hyperbolic),
     **dict.fromkeys(ops_with(Trait.SOFTMAX), _softmax),
-    **dict.fromkeys(["argmax", "argmin"], _position),
+    **dict.fromkeys(["argmax", "argmin"], _arg_extreme),
     **dict.fromkeys(["sort", "argsort"], _order_of_uint64),
     "topk": _topk,
     "batch_norm": _batch_norm,

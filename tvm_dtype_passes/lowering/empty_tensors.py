@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 
 from .. import dtypes
-from ..graph import dims, product_axes
+from ..graph import dims
 from ..graph.builder import op, repeat
 from ..graph.casts import cast
 from ..graph.dims import Dim
 from ..graph.indexing import broadcast, scalar
 from ..graph.plan import Plan
 from ..graph.program import Node, Program, Value
+from . import long_sums
 
 # What each op gives when it has no terms, by the dtype of its result.
 _OF_NOTHING: dict[str, Callable[[str], float]] = {
@@ -30,7 +31,7 @@ def without_empty_ops(program: Program) -> Program:
             continue
         if all(0 in value.shape for value in node.outputs) and not _indexes_nothing(node):
             plan.replaced[node] = lambda node, *_: [_filled(value, 0) for value in node.outputs]
-        elif _terms(node) == 0:
+        elif _term_count(node) == 0:
             plan.replaced[node] = lambda node, *_: _filled(node.output, _of_nothing(node))
         elif node.op in _WITHOUT_PARTS and any(0 in value.shape for value in node.inputs):
             plan.replaced[node] = _WITHOUT_PARTS[node.op]
@@ -42,18 +43,14 @@ def with_empty_sums_filled(program: Program, by_tvm: Callable[[Node], bool]) -> 
 
     def filled(node: Node, *operands: Value) -> Value:
         (result,) = repeat(node, operands, [node.output.dtype])
-        return op.where(scalar(_terms(node)) > 0, result, _of_nothing(node))
+        return op.where(scalar(_term_count(node)) > 0, result, _of_nothing(node))
 
-    sums = (node for node in program.walk() if not dims.is_static([_terms(node)]))
+    sums = (node for node in program.walk() if not dims.is_static([_term_count(node)]))
     return Plan(replaced=dict.fromkeys(filter(by_tvm, sums), filled)).apply(program)
 
 
-def _terms(node: Node) -> Dim:
-    if node.op not in _OF_NOTHING:
-        return 1
-    if node.kind == "product":
-        return product_axes.term_count(node)
-    return dims.size(node.inputs[0].shape[axis] for axis in node.attrs["axes"])
+def _term_count(node: Node) -> Dim:
+    return long_sums.term_count(node) if node.op in _OF_NOTHING else 1
 
 
 def _of_nothing(node: Node) -> float:

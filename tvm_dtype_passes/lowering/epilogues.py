@@ -9,7 +9,7 @@ from ..graph.signatures import Trait
 
 
 def epilogues(program: Program) -> dict[Node, Value]:
-    """Each such op, in order, with the operand that comes from the product."""
+    """Map each such op, in order, to the operand that comes from the product."""
     consumers, returned = program.consumers(), program.returned()
     found = {}
     for value in (node.output for node in program.walk() if node.kind == "product"):

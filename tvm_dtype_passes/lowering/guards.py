@@ -34,7 +34,7 @@ def may_be_nan(value: Value) -> bool:
 
 
 def through_nan(node: Node, *operands: Value) -> Value:
-    """A NaN among the operands gives NaN, and differs from everything."""
+    """Guard an op so that a NaN among its operands gives NaN, and differs from everything."""
     tests = [op.isnan(value) for value in operands if may_be_nan(value)]
     right = True if node.output.dtype == "bool" else math.nan
     return _guarded(node, list(operands), functools.reduce(op.logical_or, tests), right)
@@ -42,7 +42,7 @@ def through_nan(node: Node, *operands: Value) -> Value:
 
 @in_float32
 def extreme(node: Node, x: Value) -> Value:
-    """TVM starts from the last finite value, so it never finds an infinity, and it drops NaN."""
+    """Guard a maximum or a minimum. TVM starts from the last finite value, and drops NaN."""
     start = math.inf if node.op == "min" else -math.inf
     is_number = x < start if node.op == "min" else x > start
     kinds = op.where(op.isnan(x), 2, cast(is_number, "uint8"))
@@ -62,12 +62,12 @@ def _series(name: str, x: Value) -> tuple[Value, Value]:
 
 
 def near_zero(node: Node, x: Value) -> Value:
-    """TVM's formulas subtract numbers that are nearly 1, so its tanh(1e-10) is 0."""
+    """Guard with a series. TVM subtracts numbers that are nearly 1, so its tanh(1e-10) is 0."""
     return _guarded(node, [x], *_series(node.op, x))
 
 
 def hyperbolic(node: Node, x: Value) -> Value:
-    """TVM halves `exp(x)`, which overflows before `cosh(x)` and `sinh(x)` do."""
+    """Guard `cosh` and `sinh`. TVM halves `exp(x)`, which overflows before they do."""
     signed_half = op.where(x < 0, -0.5, 0.5, dtype=x.dtype)
     root = op.exp(x * signed_half)
     is_far = root > 1e10

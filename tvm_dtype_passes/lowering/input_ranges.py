@@ -13,7 +13,7 @@ from ..graph.program import INPUT_RANGES, Graph, Program, Value
 
 
 def with_ranges_noted(program: Program, ranges: Mapping[str, tuple[float, float]]) -> Program:
-    """Put them in an attribute of each entry, as text, which both IRs can print and parse."""
+    """Put the ranges in an attribute of each entry, as text, which both IRs can print and parse."""
 
     def note(x: Value) -> str:
         low, high = map(float, ranges[x.name])
@@ -36,7 +36,7 @@ def with_ranges_required(program: Program) -> Program:
             name, dtype, low, high = note.split(",")
             x = inputs.get(unquote(name))
             # A later pass may have quantized the input, which gives its numbers another meaning.
-            if x is not None and dtypes.is_float(x.dtype) == dtypes.is_float(dtype):
+            if x is not None and x.is_float == dtypes.is_float(dtype):
                 tested = functools.partial(_tested, low=float(low), high=float(high))
                 plan.inputs[x] = x.dtype, tested
     return plan.apply(program)

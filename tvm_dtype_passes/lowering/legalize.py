@@ -20,7 +20,7 @@ def legalize(program: Program, only: Callable[[Node], bool] = lambda node: True)
             if node.pinned or node.kind == "control" or not only(node):
                 continue
             operands, results = working_dtypes(node)
-            if [*operands, *results] != [value.dtype for value in (*node.inputs, *node.outputs)]:
+            if [*operands, *results] != [value.dtype for value in node.tensors]:
                 plan.retyped[node] = Retyping(operands, results)
             elif is_faulty(node) if node.op == "cast" else needs_definition(node):
                 plan.replaced[node] = DEFINITIONS[node.op]
@@ -35,7 +35,7 @@ def legalize(program: Program, only: Callable[[Node], bool] = lambda node: True)
 
 
 def _widenings_at_outputs(program: Program, plan: Plan) -> set[Node]:
-    """An output that was asked for wide need not pass through the narrow dtype."""
+    """Find the casts of outputs that were asked for wide, and so need no rounding first."""
     casts = (v.producer for graph in program.entry_graphs() for v in graph.outputs if v.producer)
     return {
         node
@@ -54,7 +54,7 @@ def _keep_epilogues_wide(program: Program, plan: Plan) -> None:
 
 
 def _keep_statistics_wide(program: Program, plan: Plan) -> None:
-    """Relay writes `std(x)` as `sqrt(variance(x, mean(x)))`, whose steps are no one's storage."""
+    """Round only the result of `sqrt(variance(x, mean(x)))`, as which Relay writes `std(x)`."""
     for node in program.walk():
         source = node.inputs[-1].producer if node.op in ("sqrt", "variance") else None
         is_step = source and (source.op, node.op) in [("mean", "variance"), ("variance", "sqrt")]

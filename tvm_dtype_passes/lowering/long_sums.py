@@ -1,4 +1,4 @@
-"""TVM adds one term after another, and a float32 total stops growing at 2**24 equal terms."""
+"""Adds up long sums in float64. In TVM a float32 total stops growing at 2**24 equal terms."""
 
 from typing import Any
 
@@ -14,18 +14,21 @@ MOST_PRODUCTS = 2**20  # higher, since in float64 a product has no kernel of our
 
 
 def is_long(node: Node) -> bool:
-    """A size that is not known counts as long, but not in the products and softmax of attention."""
+    """Whether a sum is long. An unknown size is, except in attention's products and softmax."""
     if node.output.dtype != "float32":
         return False
     if node.kind == "product":
-        return isinstance(count := product_axes.term_count(node), int) and count > MOST_PRODUCTS
+        return isinstance(count := term_count(node), int) and count > MOST_PRODUCTS
     if not node.has(Trait.ADDS_UP):
         return False
-    count = _terms(node)
+    count = term_count(node)
     return count > MOST_TERMS if isinstance(count, int) else not node.has(Trait.SOFTMAX)
 
 
-def _terms(node: Node) -> dims.Dim:
+def term_count(node: Node) -> dims.Dim:
+    """How many terms each result of a product or a reduction combines."""
+    if node.kind == "product":
+        return product_axes.term_count(node)
     shape, attrs = node.inputs[0].shape, node.attrs
     if "window" in attrs:
         return dims.size(attrs["window"])
@@ -38,7 +41,7 @@ def _terms(node: Node) -> dims.Dim:
 
 
 def in_float64(node: Node, *operands: Value) -> Any:
-    """An op that our kernels have is first written in sums and means, which they narrow again."""
+    """Widen a long sum. A composite op becomes sums and means, which our kernels narrow again."""
     if node.has(Trait.NORM | Trait.SOFTMAX):
         return DEFINITIONS[node.op](node, *operands)
     if set(node.attrs.get("sizes", ())) == {1}:

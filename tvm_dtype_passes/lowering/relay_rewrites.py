@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ..dtypes import INTEGERS, is_float
+from ..dtypes import INTEGERS
 from ..graph import dims
 from ..graph.builder import in_role, op, repeat
 from ..graph.plan import Plan
@@ -42,7 +42,7 @@ def block_faulty_rewrites(program: Program) -> Program:
         return feeds_cast and _loses_values(node.inputs[0].dtype, node.output.dtype)
 
     plan = Plan(replaced={n: _with_copy for n in program.walk() if is_at_risk(n)})
-    forms = _forms(program)
+    forms = _value_numbers(program)
     apart = *_negated_comparisons(program, forms), *_large_guards(program)
     for node in *apart, *_for_tensor_cores(program, consumers):
         if any(user.op != "barrier" for user in consumers[node.output]):
@@ -61,8 +61,8 @@ def _applies_scalar(node: Node) -> bool:
     return any(value.constant is not None and value.constant.size == 1 for value in node.inputs)
 
 
-def _forms(program: Program) -> dict[Value, int]:
-    """A number for each value. Those that may be one expression in fused code have the same."""
+def _value_numbers(program: Program) -> dict[Value, int]:
+    """Number the values, so that those that may be one expression in fused code get the same."""
     numbers: dict[Hashable, int] = {}
     forms: dict[Value, int] = {}
     for value in program.values():
@@ -78,20 +78,14 @@ def _forms(program: Program) -> dict[Value, int]:
     return forms
 
 
-def _seen_through(value: Value) -> Value:
-    """What `value` is a rearranged or converted copy of, unless a barrier lies between."""
-    while value.producer and _is_copy(value.producer):
-        value = value.producer.inputs[0]
-    return value
-
-
 def _is_copy(node: Node) -> bool:
+    """Whether it rearranges or converts its operand, and fusion sees through it."""
     is_view = node.has(Trait.VIEW) and node.op != "barrier"
     return is_view or node.op in ("cast", "broadcast_to", "full")
 
 
 def _large_guards(program: Program) -> list[Node]:
-    """Fused code repeats an operand at each use, so a chain of guards would grow exponentially."""
+    """Find where to cut chains of guards, which grow exponentially as fusion repeats operands."""
     sizes: dict[Value, int] = {}
     found = []
     for node in program.walk():
@@ -105,7 +99,7 @@ def _large_guards(program: Program) -> list[Node]:
 
 
 def _for_tensor_cores(program: Program, consumers: dict[Value, list[Node]]) -> list[Node]:
-    """CUDA's schedule for a batched float16 product fails if our scale or cast is fused with it."""
+    """Find the batched float16 products, whose CUDA schedule fails if our nodes fuse with them."""
     return [
         node
         for node in program.walk()
@@ -115,14 +109,14 @@ def _for_tensor_cores(program: Program, consumers: dict[Value, list[Node]]) -> l
 
 
 def _would_cancel(node: Node, forms: dict[Value, int]) -> bool:
-    """As `x == x`, `x - x` and `(x + c) - c` would."""
-    if node.op not in ("subtract", "equal") or not is_float(node.inputs[0].dtype):
+    """Whether TVM would simplify it, as it does `x == x`, `x - x` and `(x + c) - c`."""
+    if node.op not in ("subtract", "equal") or not node.inputs[0].is_float:
         return False
 
     def terms(value: Value) -> set[int]:
-        source = _seen_through(value).producer
-        is_sum = node.op == "subtract" and source and source.op in ("add", "bias_add")
-        return {forms[term] for term in (value, *(source.inputs if source and is_sum else ()))}
+        addition = value.traced_back(_is_copy).made_by("add", "bias_add")
+        parts = addition.inputs if addition and node.op == "subtract" else ()
+        return {forms[term] for term in (value, *parts)}
 
     a, b = node.inputs
     is_folded = a.constant is not None and b.constant is not None
@@ -130,11 +124,11 @@ def _would_cancel(node: Node, forms: dict[Value, int]) -> bool:
 
 
 def _negated_comparisons(program: Program, forms: dict[Value, int]) -> list[Node]:
-    """TVM takes `not a < b` for `a >= b`, which a NaN is not."""
+    """Find the comparisons where TVM would take `not a < b` for `a >= b`, which a NaN is not."""
     negated: set[Value] = set()
     rivals: dict[frozenset[int], list[Node]] = {}
     for node in reversed(list(program.walk())):
-        if node.has(Trait.COMPARISON) and is_float(node.inputs[0].dtype):
+        if node.has(Trait.COMPARISON) and node.inputs[0].is_float:
             rivals.setdefault(frozenset(forms[value] for value in node.inputs), []).append(node)
         elif node.op in ("logical_not", "logical_xor", "equal", "not_equal") or (
             node.op != "barrier" and negated.intersection(node.outputs)
@@ -142,16 +136,12 @@ def _negated_comparisons(program: Program, forms: dict[Value, int]) -> list[Node
             negated.update(value for value in node.inputs if value.dtype == "bool")
 
     def has_opposite(group: list[Node]) -> bool:
-        """In the branch where `a < b` is false, TVM would take `a >= b` for true."""
+        """Whether TVM may take an `a >= b` for true in a branch where `a < b` is false."""
         ops = {node.op for node in group}
         return bool(ops & {"less", "greater"} and ops & {"less_equal", "greater_equal"})
 
-    return [
-        node
-        for group in rivals.values()
-        for node in group
-        if node.output in negated or has_opposite(group)
-    ]
+    groups = rivals.values()
+    return [n for group in groups for n in group if n.output in negated or has_opposite(group)]
 
 
 def _again(node: Node, *operands: Value) -> Value:
@@ -178,8 +168,8 @@ def _before_barrier(node: Node, *operands: Value) -> Value:
 
 
 def _behind_barrier(node: Node, a: Value, b: Value) -> Value:
-    """Fusion drops a barrier and sees one tensor again, so it takes a copy. A constant's folds."""
-    is_constant = _seen_through(a).constant is not None
+    """Hide an operand that is no constant behind a copy. Fusion sees through a bare barrier."""
+    is_constant = a.traced_back(_is_copy).constant is not None
     with in_role(Role.BLOCKER):
         apart = op.barrier(op.identity(b if is_constant else a))
     result = _again(node, a, apart) if is_constant else _again(node, apart, b)

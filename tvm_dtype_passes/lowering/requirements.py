@@ -30,7 +30,7 @@ def with_sizes_required(program: Program) -> Program:
         node
         for node in program.walk()
         if node.outputs and node.kind not in ("control", "opaque")
-        if not all(dims.is_static(value.shape) for value in (*node.inputs, *node.outputs))
+        if not all(dims.is_static(value.shape) for value in node.tensors)
     )
     return Plan(replaced=dict.fromkeys(symbolic, stated)).apply(program)
 
@@ -42,7 +42,7 @@ def with_inputs_required(program: Program) -> Program:
 
 
 def _testing_inputs(graph: Graph) -> Graph:
-    """One "bind" gives all the sizes, so that one guard tests them. Relay is slow on many."""
+    """Test all the sizes in one "bind", and so in one kernel, since Relay is slow on many."""
     seen: set[Dim] = set()
     repeats = []
     for value in graph.inputs:
@@ -88,9 +88,8 @@ def _tested(node: Node, x: Value, indices: Value, *updates: Value) -> list[Value
         nothing = cast(op.sum(indices, axes=tuple(range(indices.rank))), x.dtype)
         return [op.broadcast_to(nothing, shape=node.output.shape)]
     if node.op == "take":
-        node = dataclasses.replace(
-            node, attrs=node.attrs | {"mode": "clip"}, outputs=[Value(x.dtype, node.output.shape)]
-        )
+        result = Value(x.dtype, node.output.shape)
+        node = dataclasses.replace(node, attrs=node.attrs | {"mode": "clip"}, outputs=[result])
     return repeat(node, [x, indices, *updates], [node.output.dtype])
 
 
@@ -136,9 +135,8 @@ def with_sizes_settled(program: Program, is_ours: Callable[[Node], bool]) -> Pro
     shape afterwards gets the maximum again, and so does TVM for a node that is not ours.
     """
     for graph in program.functions.values():
-        inferred = {
-            dim for n in graph.walk() if not is_ours(n) for v in n.outputs for dim in v.shape
-        }
+        others = (node for node in graph.walk() if not is_ours(node))
+        inferred = {dim for node in others for value in node.outputs for dim in value.shape}
         kept = {maximum for dim in inferred for maximum, _ in dims.maxima_in(dim)}
         settled = {
             maximum: size

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .. import dtypes
 from ..errors import require
 from ..graph import dims
 from ..graph.builder import constant, op
@@ -43,9 +42,10 @@ def _taps(x: Value, axis: int, places: np.ndarray) -> Value:
     return op.take(x, places.clip(0, x.shape[axis] - 1), axis=axis, mode="clip")
 
 
-def _weighted(taps: Value, axis: int, weights: np.ndarray) -> Value:
-    factors = along(constant(weights, taps.dtype), [axis, axis + 1], taps.rank)
-    return op.sum(taps * factors, axes=(axis + 1,))
+def weighted_sum(taps: Value, axis: int, weights: Value | np.ndarray) -> Value:
+    """Add up the taps, which lie along the axis after `axis`."""
+    factors = weights if isinstance(weights, Value) else constant(weights, taps.dtype)
+    return op.sum(taps * along(factors, [axis, axis + 1], taps.rank), axes=(axis + 1,))
 
 
 def resize(node: Node, x: Value, *_: Value) -> Value:
@@ -65,16 +65,16 @@ def resize(node: Node, x: Value, *_: Value) -> Value:
             weights = weights * ((places >= 0) & (places < old))
             weights /= weights.sum(1, keepdims=True)
         taps = _taps(y, axis, places)
-        if dtypes.is_float(x.dtype):
-            y = _weighted(taps, axis, weights)
+        if x.is_float:
+            y = weighted_sum(taps, axis, weights)
         else:  # so that equal integers are not truncated to the one below
             steps = taps - _taps(y, axis, places[:, :1])
-            y = _taps(y, axis, places[:, 0]) + _weighted(steps, axis, weights)
+            y = _taps(y, axis, places[:, 0]) + weighted_sum(steps, axis, weights)
     return y
 
 
 def _windows(node: Node) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-    """For each axis: each window's places, which of them it adds, and what it divides by."""
+    """Yield for each axis each window's places, which of them it adds, and what it divides by."""
     attrs = node.attrs
     for axis in attrs.get("axes", ()):
         old, new = _sizes(node, axis)
@@ -93,10 +93,10 @@ def _windows(node: Node) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarr
 
 
 def average_of_integers(node: Node, x: Value) -> Value:
-    """Sums the upper and the lower bits apart, so that nothing overflows. Truncates."""
+    """Sum the upper and the lower bits apart, so that nothing overflows, and truncate."""
     high, low, counts = op.right_shift(x, 32), op.bitwise_and(x, _HALF - 1), np.ones([1] * x.rank)
     for axis, places, inside, divisors in _windows(node):
-        high, low = (_weighted(_taps(part, axis, places), axis, inside) for part in (high, low))
+        high, low = (weighted_sum(_taps(part, axis, places), axis, inside) for part in (high, low))
         counts = counts * np.expand_dims(divisors, [a for a in range(x.rank) if a != axis])
     count = constant(np.maximum(counts, 1), x.dtype)
     rest = op.mod(high, count) * _HALF + low

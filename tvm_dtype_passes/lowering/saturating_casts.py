@@ -9,7 +9,7 @@ from ..graph.program import Role, Value
 
 
 def convert(x: Value, dtype: str, *, rounding: bool = True) -> Value:
-    """`x` as `dtype`. For an integer dtype it rounds to the nearest, saturates, and NaN gives 0.
+    """Convert by value. To an integer it rounds to the nearest and saturates, and NaN gives 0.
 
     rounding: if false, a fraction is cut off instead.
     """
@@ -37,7 +37,7 @@ def saturate(x: Value, dtype: str) -> Value:
 
 
 def quantize(x: Value, scale: Value, zero_point: Value, dtype: str, division: str = "") -> Value:
-    """`round(x / scale) + zero_point`, saturated. `division` is the dtype to divide in."""
+    """Emit `round(x / scale) + zero_point`, saturated. `division` is the dtype to divide in."""
     division = dtypes.promote(division or x.dtype, "float32")
     attrs = {"division": division, "rounding": "round", "integers": dtype}
     return op.quantize(x, scale, zero_point, dtype=dtype, **attrs)

@@ -11,7 +11,7 @@ from ..reference.constants import Constants
 
 
 def with_small_indices(program: Program) -> Program:
-    """Only those that follow from constants, such as the tables of a resize."""
+    """Narrow the indices that follow from constants, such as the tables of a resize."""
     constants, plan = Constants(program), Plan()
     for node in (node for node in program.walk() if node.has(Trait.INDEXED)):
         x, indices = node.inputs[:2]

@@ -12,7 +12,7 @@ def widen_symbolic_bf16(program: Program) -> Program:
     plan = Plan(stored={value: "float32" for value in symbolic if value.dtype == "bfloat16"})
     for node in program.walk():
         sides = node.inputs, node.outputs
-        if node.kind != "control" and plan.stored.keys() & {*sides[0], *sides[1]}:
+        if node.kind != "control" and plan.stored.keys() & node.tensors:
             widened = ([v.dtype.replace("bfloat16", "float32") for v in side] for side in sides)
             plan.retyped[node] = Retyping(*widened)
             if node.op == "cast" and node.output in plan.stored:

@@ -126,8 +126,8 @@ def has_immediates(node: Node) -> bool:
 def _is_immediate(value: Value, op: str) -> bool:
     if value.constant is None or value.rank:
         return False
-    if dtypes.is_float(value.dtype) and op == "clip":  # Relay drops it, though it stops infinities
+    if value.is_float and op == "clip":  # Relay drops it, though it stops infinities
         return abs(immediate(value)) != dtypes.limits(value.dtype)[1]
-    if dtypes.is_float(value.dtype):
+    if value.is_float:
         return op != "full" or abs(immediate(value)) < float("inf")
     return abs(immediate(value)) < 2**31 and value.dtype not in ("uint64", "bool")

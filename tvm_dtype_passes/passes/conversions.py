@@ -15,7 +15,7 @@ from ..graph.casts import cast
 from ..graph.indexing import reshape
 from ..graph.program import Role, Value
 from ..graph.spilling import evict
-from ..lowering.definitions import lone_maximum
+from ..lowering.definitions import unfused_maximum
 
 _LONGEST_STEP = {"float16": 14, "float32": 120}  # of an exponent, for a factor that is normal
 _MOST_GROWTH = 8  # of a float16 factor, whose underflow then stays negligible
@@ -117,7 +117,7 @@ class Converter:
         assert scale.before and scale.before.scale
         earlier, exponent = scale.before.scale, scale.before.exponent
         old = _times(self.scale(earlier, x.rank), exponent)
-        peak = lone_maximum(op.maximum(x, x * -1) if scale.is_signed else x, axes)
+        peak = unfused_maximum(op.maximum(x, x * -1) if scale.is_signed else x, axes)
         divisor = op.maximum(_times(peak, -math.log2(scale.top)), self.target.smallest_normal)
         growth = scale.least / (earlier.least * 2.0**exponent) if earlier.least else math.inf
         if 1 / _MOST_GROWTH**4 < growth <= _MOST_GROWTH and not self._is_for_tvm:  # one node fewer

@@ -1,6 +1,6 @@
 """How to read each op that Relay and Relax have in common: its name here, and its attributes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from ..graph import dims
 from ..graph.builder import constant
 from ..graph.program import Node, Value
 from ..graph.scattering import flat_operands, uncovered_sizes
-from .reading import Attrs, Call, OpReader, only_if
+from .reading import Attrs, AttrsReader, Call, OpReader, only_if
 from .spans import IN_RANGE
 
 
@@ -22,19 +22,9 @@ def number(value: Any, dtype: str) -> Value:
 
 
 def clip_bounds(low: Any, high: Any, dtype: str) -> list[Value]:
-    """TVM's clip applies the lower bound last, so that one wins where they are reversed."""
+    """Read the bounds of a clip. TVM applies the lower last, so it wins if they are reversed."""
     lower, upper = number(low, dtype), number(high, dtype)
     return [lower, lower if low > high else upper]
-
-
-def with_operands(
-    operands: Callable[[Call], Sequence[Value]], attributes: Callable[[Call], Attrs]
-) -> Any:
-    def read(call: Call) -> Attrs:
-        attrs, call.new_operands = attributes(call), list(operands(call))
-        return attrs
-
-    return read
 
 
 def nothing(call: Call) -> Attrs:
@@ -45,14 +35,12 @@ def one_axis(call: Call) -> Attrs:
     return {"axis": call.axis()}
 
 
-def named(*keys: str) -> Callable[[Call], Attrs]:
-    """For attributes that our op takes as they are."""
+def named(*keys: str) -> AttrsReader:
+    """Read attributes that our op takes as they are."""
     return lambda call: {key: call[key] for key in keys}
 
 
-def same(
-    names: Iterable[str], attributes: Callable[[Call], Attrs] = nothing
-) -> dict[str, OpReader]:
+def same(names: Iterable[str], attributes: AttrsReader = nothing) -> dict[str, OpReader]:
     """Rows for ops whose neutral name is the native one, less its namespace."""
     return {name: (name.removeprefix("nn."), attributes) for name in names}
 
@@ -65,11 +53,11 @@ def reduction(call: Call) -> Attrs:
     return {"axes": tuple(sorted(axes)), "keepdims": bool(call["keepdims"])}
 
 
-def _position(call: Call) -> Attrs:
+def _arg_extreme(call: Call) -> Attrs:
     return reduction(call) | {"last": bool(call.get("select_last_index"))}
 
 
-def _scan(call: Call) -> Attrs:
+def _cumulative(call: Call) -> Attrs:
     axis = None if call["axis"] is None else call.axis()
     return {"axis": axis, "exclusive": bool(call["exclusive"])}
 
@@ -122,6 +110,11 @@ def _topk(call: Call) -> Attrs:
     return attrs
 
 
+def _sort(call: Call) -> Attrs:
+    descending = call["descending"] if "descending" in call.attrs else not call["is_ascend"]
+    return one_axis(call) | {"descending": descending}
+
+
 def _squeeze(call: Call) -> Attrs:
     if call["axis"] is None:
         return {"axes": None}
@@ -143,7 +136,7 @@ def _scatter(call: Call) -> Attrs:
 
 
 def _dropout(call: Call) -> Attrs:
-    """TVM only infers, so nothing is dropped and the mask is all ones."""
+    """Read a dropout as in inference: nothing is dropped, and the mask is all ones."""
     call.ignore("rate")
     mask, call.new_operands = call.results.pop(), [call.x]
     call.result.shape = mask.shape = call.x.shape
@@ -238,7 +231,7 @@ def resize(call: Call) -> Attrs:
     }
 
 
-def quantization(rounding: str | None = None) -> Callable[[Call], Attrs]:
+def quantization(rounding: str | None = None) -> AttrsReader:
     def read(call: Call) -> Attrs:
         attrs = {"axis": call["axis"] % max(call.x.rank, 1)}
         if rounding:
@@ -251,8 +244,22 @@ def quantization(rounding: str | None = None) -> Callable[[Call], Attrs]:
     return read
 
 
-def _filled_like(fill: Callable[[Call], Value]) -> OpReader:
-    return "full", with_operands(lambda call: [fill(call)], lambda call: {"shape": call.x.shape})
+def full(shape: AttrsReader, fill: int | None = None) -> OpReader:
+    """A row for a tensor that is filled with a number, or else with the last argument."""
+
+    def read(call: Call) -> Attrs:
+        call.new_operands = [call[-1] if fill is None else constant(fill, call.result.dtype)]
+        return shape(call)
+
+    return "full", read
+
+
+def _same_shape(call: Call) -> Attrs:
+    return {"shape": call.x.shape}
+
+
+def one_hot(call: Call) -> Attrs:
+    return {"depth": call["depth"], "axis": call["axis"] % call.result.rank}
 
 
 # The elementwise ops that both IRs, and we, call by one name.
@@ -270,12 +277,13 @@ RANKS = ("1d", "2d", "3d")
 READERS: dict[str, OpReader] = {
     **same([*PLAIN, "nn.relu"]),
     **same(["sum", "prod", "mean", "max", "min"], reduction),
-    **same(["argmax", "argmin"], _position),
-    **same(["cumsum", "cumprod"], _scan),
+    **same(["argmax", "argmin"], _arg_extreme),
+    **same(["cumsum", "cumprod"], _cumulative),
     **same(["nn.softmax", "nn.log_softmax", "nn.prelu"], one_axis),
     **same(["take"], _take),
     **same(["split"], _split),
     **same(["topk"], _topk),
+    **same(["sort", "argsort"], _sort),
     **same(["nn.batch_norm"], _batch_norm),
     **same(["stack"], lambda call: {"axis": (call["axis"] or 0) % call.result.rank}),
     **same(["tile"], lambda call: {"repeats": call.get("repeats", call.get("reps"))}),
@@ -290,7 +298,7 @@ READERS: dict[str, OpReader] = {
     **{f"image.resize{rank}": ("resize", resize) for rank in ("2d", "3d")},
     "nn.batch_flatten": ("reshape", lambda call: {"shape": (call.x.shape[0], -1)}),
     "nn.dropout": ("identity", _dropout),
-    "zeros_like": _filled_like(lambda call: constant(0, call.result.dtype)),
-    "ones_like": _filled_like(lambda call: constant(1, call.result.dtype)),
-    "full_like": _filled_like(lambda call: call[1]),
+    "zeros_like": full(_same_shape, 0),
+    "ones_like": full(_same_shape, 1),
+    "full_like": full(_same_shape),
 }

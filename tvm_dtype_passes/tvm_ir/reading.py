@@ -18,11 +18,12 @@ from ..graph.builder import append
 from ..graph.program import OBJECT, Node, Source, Tree, Value, flatten
 from ..graph.signatures import SIGNATURES
 from .result_shapes import gives_shapes_of
-from .spans import drops_nan, marks_on, role_of
+from .spans import drops_nan, marks_on, name_in, role_of
 from .version import tir, view
 
 Attrs: TypeAlias = dict[str, Any]
-OpReader: TypeAlias = tuple[str, Callable[["Call"], Attrs]]
+AttrsReader: TypeAlias = Callable[["Call"], Attrs]
+OpReader: TypeAlias = tuple[str, AttrsReader]
 
 # Attributes that say nothing but what the types of the operands and results do.
 _IN_THE_TYPES = {"dtype", "out_dtype", "channels", "kernel_size", "units", "output_size", "shape"}
@@ -127,8 +128,20 @@ def _meaning(argument: Tree) -> Any:
     return argument.meaning if isinstance(argument, Literal) else argument
 
 
+def tuple_item(tree: Tree, expr: Any) -> Tree:
+    """The part of a tuple that a `TupleGetItem` takes, under the name that it gives it."""
+    item = tree[expr.index]
+    if isinstance(item, Value) and item.producer:
+        item.name = name_in(expr) or item.name
+    return item
+
+
+def ordinary_functions(ir: Any, module: tvm.IRModule) -> dict[str, Any]:
+    return {var.name_hint: f for var, f in module.functions.items() if is_ordinary(ir, f)}
+
+
 def is_ordinary(ir: Any, function: Any) -> bool:
-    """A function that was fused, or is meant for another compiler, keeps its dtypes."""
+    """Whether we read a function. One that is fused, or for another compiler, keeps its dtypes."""
     special = ("Primitive", "Codegen", "Compiler", "Composite")
     return isinstance(function, ir.Function) and not any(key in function.attrs for key in special)
 
@@ -194,15 +207,15 @@ def _says_it_all(call: Call, op: str, attrs: Attrs) -> bool:
     return is_computable and gives_shapes_of(call.results, op, operands, attrs)
 
 
-def declared_dtype(node: Node, attrs: Attrs) -> Attrs:
-    """What must change among a native call's attributes, now that its node has been retyped."""
-    before = node.origin.dtypes[len(node.inputs) :]
-    now = [value.dtype for value in node.outputs]
-    keys = [key for key in ("dtype", "out_dtype") if key in attrs]
+def retyped_fields(node: Node, fields: Callable[[Any], Attrs]) -> Attrs:
+    """The attributes of a node's native call, if they must change with the node's dtypes."""
+    if node.origin.dtypes == [value.dtype for value in node.tensors]:
+        return {}
+    attrs = fields(node.origin.expr.attrs)
+    before, now = node.origin.dtypes[len(node.inputs) :], [value.dtype for value in node.outputs]
+    declared = {key: plain(attrs[key]) for key in ("dtype", "out_dtype") if key in attrs}
     if node.kind == "opaque":
-        return {key: now[before.index(attrs[key])] for key in keys if attrs[key] in before}
-    return dict.fromkeys(keys, now[-1]) if "declared" in node.signature.results else {}
-
-
-def is_retyped(node: Node) -> bool:
-    return node.origin.dtypes != [value.dtype for value in (*node.inputs, *node.outputs)]
+        changes = {key: now[before.index(old)] for key, old in declared.items() if old in before}
+    else:
+        changes = dict.fromkeys(declared, now[-1]) if "declared" in node.signature.results else {}
+    return attrs | changes if changes else {}

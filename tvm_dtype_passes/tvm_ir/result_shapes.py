@@ -1,4 +1,4 @@
-"""Holds the shapes that TVM gives a call's results against those that our op would give."""
+"""Compares the shapes that TVM gives a call's results with those that our op would give."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def gives_shapes_of(
 
 
 def _our_shapes(op: str, shapes: list[Shape], attrs: dict[str, Any]) -> list[Shape]:
-    """Those of the first results, as far as they can be told."""
+    """The shapes of the first results, as far as they can be told."""
     row = SIGNATURES[op]
     if row.traits & Trait.VIEW:  # NumPy takes a view of one repeated byte at no cost
         if not dims.is_static(shapes[0]) or dims.symbols_in(list(attrs.values())):

@@ -40,10 +40,8 @@ def drops_nan(node: Node, marks: int) -> bool:
 def span(value: Value) -> Any:
     marks = 0
     if node := value.producer:
-        marks = OURS * (node.role is not Role.MODEL) | IN_RANGE * (
-            node.attrs.get("mode") == "raise"
-        )
-        marks |= _MARKED_ROLES.get(node.role, 0)
+        marks = OURS * (node.role is not Role.MODEL) | _MARKED_ROLES.get(node.role, 0)
+        marks |= IN_RANGE * (node.attrs.get("mode") == "raise")
         marks |= KEEPS_NAN * (node.has(Trait.LOSES_NAN) and not node.drops_nan)
     return span_named(value.name, marks)
 

@@ -38,13 +38,13 @@ def as_mapping(data: Any) -> Any:
     return dict(data.items()) if IR == "relay" and isinstance(data, tvm.ir.Map) else data
 
 
-Tensor = tvm.nd.NDArray if IR == "relay" else tvm.runtime.Tensor
+_runtime = tvm.nd if IR == "relay" else tvm.runtime
+Tensor = _runtime.NDArray if IR == "relay" else _runtime.Tensor
 
 
 def to_tensor(array: np.ndarray) -> Any:
     """Copy an array into a TVM tensor of the same dtype."""
-    empty = tvm.nd.empty if IR == "relay" else tvm.runtime.empty
-    return empty(array.shape, array.dtype.name).copyfrom(array)
+    return _runtime.empty(array.shape, array.dtype.name).copyfrom(array)
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
@@ -74,7 +74,7 @@ def view(tensor: Any) -> np.ndarray:
 
 def shared_tensor(array: np.ndarray) -> Any:
     """A tensor over the memory of an array, which is contiguous and aligned."""
-    return (tvm.nd if IR == "relay" else tvm.runtime).from_dlpack(array)
+    return _runtime.from_dlpack(array)
 
 
 def relax_constant(tensor: Any, span: Any) -> Any:
@@ -93,7 +93,7 @@ def relax_constant_data(expr: Any) -> Any:
 
 
 def keep_class_across_tvm(error: type[Exception]) -> None:
-    """Relax turns an exception that leaves a pass into RuntimeError, unless it knows the class."""
+    """Register an exception, which Relax would otherwise turn into a RuntimeError in a pass."""
     if IR == "relax":
         import tvm_ffi
 
@@ -114,4 +114,4 @@ def from_dlpack(tensor: Any) -> np.ndarray:
     except (BufferError, RuntimeError):  # NumPy knows no bfloat16
         # PyTorch's views and mapped files are not aligned as TVM needs.
         tensor = tensor.clone() if is_pytorch else tensor
-        return to_numpy((tvm.nd if IR == "relay" else tvm.runtime).from_dlpack(tensor))
+        return to_numpy(_runtime.from_dlpack(tensor))

@@ -17,7 +17,7 @@ _LEAVES = (Tensor, int, float)
 
 
 class Exchange:
-    """Serves one call at a time.
+    """Converts the inputs and the results of one call at a time.
 
     has_new_results: whether the runtime puts each call's results into memory of their own.
     """
@@ -53,7 +53,7 @@ class Exchange:
         return shared_tensor(array)
 
     def arrays(self, result: Any) -> list[np.ndarray]:
-        """No two of them share memory, with each other, with an input, or with a later result."""
+        """Take the results. None shares memory with another, an input, or a later result."""
         return list(map(self._array, _flattened(result), itertools.count()))
 
     def _array(self, tensor: Any, position: int) -> np.ndarray:
@@ -74,7 +74,7 @@ class Exchange:
 
 
 class _Writable:
-    """NumPy takes what comes through DLPack to be read-only."""
+    """A writable view of an array, since NumPy takes what DLPack gives to be read-only."""
 
     def __init__(self, array: np.ndarray) -> None:
         self.owner, interface = array, array.__array_interface__
@@ -83,7 +83,7 @@ class _Writable:
 
 
 def _is_computed(value: Value) -> bool:
-    """A branch, or a kernel that we do not know, may hand out a constant or a part of a cache."""
+    """Whether it is new memory. A branch or an opaque op may hand out a constant or a cache."""
     while value.producer and value.producer.kind == "move" and len(value.producer.data) == 1:
         value = value.producer.data[0]
     return value.producer is not None and value.producer.kind not in ("control", "opaque")

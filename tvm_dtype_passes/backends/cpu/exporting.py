@@ -46,7 +46,7 @@ def _why_no_linker(target: Any) -> str | None:
 
 
 def write(compiled: Any, target: Any, path: Path) -> None:
-    """In a child where the system has those, since LLVM ends a process that fails to write."""
+    """Export, from a forked child if possible, since LLVM ends a process that fails to write."""
     check = load_time_check(target)
 
     def export() -> None:

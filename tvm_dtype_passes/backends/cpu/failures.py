@@ -7,7 +7,7 @@ from ...errors import Error
 
 
 def last_line(error: Exception) -> str:
-    """TVM puts a stack trace first and the cause last."""
+    """The cause of an error, which TVM puts after a stack trace."""
     lines = str(error).strip().splitlines()
     return lines[-1].strip() if lines else type(error).__name__
 

@@ -88,16 +88,9 @@ next{n}:""")
     if not texts:
         return None
     entry = "{i32, void ()*, i8*}"
-    return "\n".join(
-        [
-            *texts,
-            f"@llvm.global_ctors = appending global [1 x {entry}]",
-            f"  [{entry} {{i32 101, void ()* @check, i8* null}}]",
-            f"declare void @{write}(i32, i8*, i64)",
-            "declare void @_Exit(i32)",
-            helpers,
-            "define internal void @check() {",
-            *lines,
-            "ret void }",
-        ]
-    )
+    declarations = f"""
+@llvm.global_ctors = appending global [1 x {entry}] [{entry} {{i32 101, void ()* @check, i8* null}}]
+declare void @{write}(i32, i8*, i64)
+declare void @_Exit(i32)"""
+    check = ["define internal void @check() {", *lines, "ret void }"]
+    return "\n".join([*texts, declarations, helpers, *check])

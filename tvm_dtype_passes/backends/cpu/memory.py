@@ -15,7 +15,7 @@ empty_pool = tvm.get_global_func("vm.builtin.memory_manager.clear")
 
 
 def allocator(program: Program) -> str:
-    """No pool where sizes follow from the data, since we could not tell when they change."""
+    """Choose the VM's allocator: no pool where sizes follow from the data, and change unseen."""
     given = dims.symbols_in([value.shape for value in program.main.inputs])
     used = dims.symbols_in([value.shape for value in program.values()])
     return "pooled" if used <= given else "naive"

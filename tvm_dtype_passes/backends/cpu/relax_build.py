@@ -24,7 +24,7 @@ class RelaxCalls:
         others = module.attrs.get("external_mods", ()) if module.attrs else ()
         module = module.with_attr("external_mods", [*others, library])
         # With no TIR at all Relax links an empty C file, and needs a C++ compiler to run that.
-        name = f"{names[0]}_ballast"
+        name = f"{names[0]}_placeholder"
         module[name] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", name)
         return module
 
@@ -47,16 +47,14 @@ def _lower(module: Any, context: Any) -> Any:
 
 
 def _misleads_the_memory_plan(module: Any) -> bool:
-    """TVM's plan has one branch use memory that only the other allocates, and takes a size such
-    as `min(n, 1000000)` to be as large as it can be."""
+    """Whether it has a branch, in which TVM's plan uses memory that only the other allocates, or
+    a size such as `min(n, 1000000)`, which the plan takes to be as large as it can be."""
     exprs: list[Any] = []
     for function in module.functions.values():
         if isinstance(function, relax.Function):
             relax.analysis.post_order_visit(function, exprs.append)
     shapes = (x.ty.shape.values for x in exprs if isinstance(x, relax.Call) and has_shape(x.ty))
-    sizes = (
-        size for shape in shapes for size in shape if not isinstance(size, tirx.IntImm | tirx.Var)
-    )
+    sizes = (n for shape in shapes for n in shape if not isinstance(n, tirx.IntImm | tirx.Var))
     return any(isinstance(x, relax.If) for x in exprs) or any("min(" in str(size) for size in sizes)
 
 
@@ -66,8 +64,7 @@ def build(program: Program, target: Any) -> Library:
     def compile() -> Any:
         return tvm.compile(module.clone(), target, relax_pipeline=_lower)
 
-    executable = compile()
-
+    executable, exchange = compile(), Exchange(program, has_new_results=True)
     name, layout, memory = program.entry, program.main.input_layout, allocator(program)
 
     def load() -> Entry:
@@ -75,6 +72,4 @@ def build(program: Program, target: Any) -> Library:
         return (lambda *tensors: function(*nest(layout, tensors))) if any(layout) else function
 
     # A VM notes each constant's scope in its executable, which then warns of each at every load.
-    return Library(
-        executable, target, load, Exchange(program, has_new_results=True), rebuild=compile
-    )
+    return Library(executable, target, load, exchange, rebuild=compile)

@@ -47,22 +47,14 @@ def _build(program: Program, target: Any) -> Library:
             module["main"] = module[program.entry]
         if len(module.functions) > 1:
             module = relay.transform.RemoveUnusedFunctions()(module)
-        if _needs_vm(program):
+        needs_vm = _needs_vm(program)
+        exchange = Exchange(program, has_new_results=needs_vm)
+        if needs_vm:
             executable, memory = relay.vm.compile(module, target), allocator(program)
-            return Library(
-                executable.mod,
-                target,
-                lambda: _vm_entry(executable, memory),
-                Exchange(program, has_new_results=True),
-            )
+            return Library(executable.mod, target, lambda: _vm_entry(executable, memory), exchange)
         factory = relay.build(module, target)
     weights = [value.is_known for value in program.main.inputs]
-    return Library(
-        factory,
-        target,
-        lambda: _graph_entry(factory, weights),
-        Exchange(program, has_new_results=False),
-    )
+    return Library(factory, target, lambda: _graph_entry(factory, weights), exchange)
 
 
 @contextmanager
@@ -105,7 +97,7 @@ def _op_attribute(name: str, key: str, value: Any) -> Iterator[None]:
 
 
 def _needs_vm(program: Program) -> bool:
-    """The graph executor has no control flow, calls, tuple inputs or symbolic shapes."""
+    """Whether it has control flow, tuple inputs or symbolic shapes, unlike the graph executor."""
     return (
         any(program.main.input_layout)
         or any(node.kind == "control" or node.op == "relay.call_extern" for node in program.walk())

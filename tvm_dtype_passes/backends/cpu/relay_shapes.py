@@ -46,7 +46,7 @@ def missing_attributes() -> Iterator[tuple[str, str, Any]]:
 
 
 def _shape_of_broadcast(attrs: Any, shapes: Any, ranks: Any) -> list[Any]:
-    """TVM's own takes the largest size, which is wrong for an empty tensor."""
+    """Broadcast shapes. TVM's own takes the largest size, which is wrong for an empty tensor."""
     sizes = [tir.const(1, "int64")] * int(ranks[0])
     for shape in shapes:
         rank = int(shape.shape[0]) if shape.shape else 0
@@ -66,11 +66,8 @@ def _as_tensor(sizes: list[Any]) -> Any:
     def element(axis: Any) -> Any:
         value = tir.const(0, "int64")
         for index, size in enumerate(sizes):
-            value = tir.Select(
-                axis == index,
-                (tir.const(size) if isinstance(size, int) else size).astype("int64"),
-                value,
-            )
+            size = tir.const(size) if isinstance(size, int) else size
+            value = tir.Select(axis == index, size.astype("int64"), value)
         return value
 
     return te.compute((len(sizes),), element, name="shape")

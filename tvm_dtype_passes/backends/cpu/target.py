@@ -49,20 +49,19 @@ def host_target() -> Target:
 
 def parse_target(target: Any) -> Target:
     """An LLVM target from None (this CPU), a string, a dict or a Target."""
-    if target is None:
-        return host_target()
-    try:
-        parsed = Target(target)
-    except Exception as error:
-        raise Error(f"bad target {target!r}: {last_line(error)}") from error
+    parsed = host_target() if target is None else _any_target(target)
     if parsed.kind.name != "llvm":
         raise Error(f"bad target {target!r}: the kind must be llvm, not {parsed.kind.name}")
     return parsed
 
 
 def is_a_cpu(target: Any) -> bool:
+    return bool(_any_target(target).kind.name == "llvm")
+
+
+def _any_target(target: Any) -> Target:
     try:
-        return bool(Target(target).kind.name == "llvm")
+        return Target(target)
     except Exception as error:
         raise Error(f"bad target {target!r}: {last_line(error)}") from error
 
@@ -95,7 +94,7 @@ def architecture(target: Target) -> str:
 
 
 def _system(target: Target) -> str:
-    """Empty if the triple names none."""
+    """The operating system, or "" if the triple names none."""
     parts = _triple(target)[1:]
     found = (name for name, starts in _SYSTEMS.items() if any(p.startswith(starts) for p in parts))
     return next(found, "")

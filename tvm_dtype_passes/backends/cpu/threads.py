@@ -51,7 +51,7 @@ def run_kernels(work: Callable[[], T]) -> T:
 
 
 def on_lasting_thread(work: Callable[[], T]) -> T:
-    """Kernels can't be stopped, so even after Ctrl-C this returns only when `work` is done."""
+    """Run `work` on a thread of ours. Kernels can't be stopped, so even Ctrl-C waits for it."""
     try:
         inbox = _idle.pop()
     except IndexError:
@@ -87,7 +87,7 @@ class _Job:
 
 
 def _start_thread() -> queue.SimpleQueue[Any]:
-    """A daemon, since an executor takes no work once the main thread has ended."""
+    """Start a daemon, since an executor takes no work once the main thread has ended."""
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def serve() -> None:
@@ -104,7 +104,7 @@ def _start_thread() -> queue.SimpleQueue[Any]:
 
 
 def lock_that_forks_wait_for() -> Any:
-    """A child then finds it free, and TVM in the middle of nothing."""
+    """Make a lock that a forked child finds free, with TVM in the middle of nothing."""
     lock = threading.RLock()
     with _changing:
         _locks.add(lock)

@@ -15,15 +15,9 @@ from ...graph.builder import append, constant, once
 from ...graph.dims import Shape
 from ...graph.program import Graph, Node, Program, Value, name_values
 from ...interrupts import callback
+from ...lowering import requirements
 from ...lowering.empty_tensors import with_empty_sums_filled, without_empty_ops
 from ...lowering.input_ranges import with_ranges_required
-from ...lowering.requirements import (
-    requirements_first,
-    with_indices_required,
-    with_inputs_required,
-    with_sizes_required,
-    with_sizes_settled,
-)
 from ...tvm_ir.version import KNOWS_RESULT_SIZES
 from ...tvm_ir.writing import tensor_of, writable
 from .codegen import compile_functions, kernel_function, scan_function, size_vectors
@@ -32,12 +26,12 @@ from .codegen.code import BFLOAT16_BITS, Routines
 from .fusion.block_scales import mark_narrow_products
 from .fusion.concatenation import with_short_concatenations
 from .fusion.decomposition import expand, size_vector
+from .fusion.guard_removal import with_needed_guards, without_guards
 from .fusion.kernel import Launch
 from .fusion.partition import ELEMENT_CHECKS, fuse
 from .fusion.rules import has_rule
 from .fusion.scans import Scan, with_scans
 from .fusion.tiles import Cpu
-from .fusion.unguarding import with_needed_guards, without_guards
 from .target import vector_unit
 
 _NUMBERS = itertools.count()  # a module may get kernels more than once
@@ -64,9 +58,8 @@ def with_kernels(program: Program, target: Any, calls: Calls) -> Any:
     module = tvm_ir.write(name_values(fused))
     if not caller.functions:
         return module
-    return calls.link(
-        module, compile_functions(caller.functions, caller.routines, target), list(caller.functions)
-    )
+    library = compile_functions(caller.functions, caller.routines, target)
+    return calls.link(module, library, list(caller.functions))
 
 
 def launches_of(step: Graph, cpu: Cpu) -> tuple[list[Launch], list[Value]] | None:
@@ -86,13 +79,13 @@ def launches_of(step: Graph, cpu: Cpu) -> tuple[list[Launch], list[Value]] | Non
 
 def _in_simple_ops(program: Program, tests_inputs: bool = False) -> Program:
     program = with_needed_guards(without_guards(program))
-    program = with_indices_required(with_sizes_required(program))
+    program = requirements.with_indices_required(requirements.with_sizes_required(program))
     program = expand(without_empty_ops(program))
-    program = with_inputs_required(program) if tests_inputs else program
-    program = with_indices_required(writable(program, _stays))  # definitions bring in more
+    program = requirements.with_inputs_required(program) if tests_inputs else program
+    program = requirements.with_indices_required(writable(program, _stays))  # of the definitions
     program = with_short_concatenations(program)
     program = with_empty_sums_filled(program, by_tvm=lambda node: not has_rule(node))
-    return with_sizes_settled(requirements_first(program), is_ours=has_rule)
+    return requirements.with_sizes_settled(requirements.requirements_first(program), has_rule)
 
 
 def _stays(node: Node) -> bool:
@@ -112,9 +105,8 @@ class _Caller:
     def kernel(self, launch: Launch) -> None:
         kernel, inputs, result = launch
         if kernel not in self._names:
-            self._names[kernel] = self._add(
-                kernel.kind, kernel_function(kernel, self.cpu, self.routines)
-            )
+            function = kernel_function(kernel, self.cpu, self.routines)
+            self._names[kernel] = self._add(kernel.kind, function)
         self._call("kernel", self._names[kernel], inputs, kernel.symbols, result)
 
     def scan(self, scan: Scan, given: Sequence[Value]) -> Value:
@@ -126,18 +118,17 @@ class _Caller:
         symbols = tuple(sorted(used - whole, key=str))
         key = scan.key(operands), tuple((v.dtype, v.shape) for v in operands.values())
         if key not in self._names:
-            self._names[key] = self._add(
-                "scan", scan_function(scan, operands, symbols, flat, self.cpu, self.routines)
-            )
+            function = scan_function(scan, operands, symbols, flat, self.cpu, self.routines)
+            self._names[key] = self._add("scan", function)
         self._call("kernel", self._names[key], list(operands.values()), symbols, flat)
         return flat
 
     def checks(self, nodes: Sequence[Node]) -> None:
-        """For some "require" nodes, or for one that tests the elements of a tensor."""
+        """Call one test for some "require" nodes, or for a node that tests a tensor's elements."""
         if nodes[0].op == "require":
             symbols = tuple(sorted(dims.symbols_in([n.attrs["excess"] for n in nodes]), key=str))
             name = self._add("check", size_check(nodes, symbols))
-            self._call("guard", name, [], symbols, Value("bool", ()))
+            self._call("size_check", name, [], symbols, Value("bool", ()))
             return
         (node,) = nodes
         size = (node.attrs["size"],) if node.op == "require_indices" else ()
@@ -156,16 +147,14 @@ class _Caller:
         return self._bits.get(array, array)
 
     def _call(self, op: str, name: str, arrays: Sequence[Value], own: Shape, result: Value) -> None:
-        vectors = size_vectors(own, result.shape)
-        inputs = [
-            *map(self._as_kernels_take_it, arrays),
-            *(once(sizes, functools.partial(size_vector, sizes)) for sizes in vectors),
-        ]
+        inputs = list(map(self._as_kernels_take_it, arrays))
+        for sizes in size_vectors(own, result.shape):
+            inputs.append(once(sizes, functools.partial(size_vector, sizes)))
         append(Node(op, inputs, [result], self.calls.attributes(name, inputs, result)))
 
 
 def kernel_pass(target: Any, calls: Calls) -> Any:
-    """The same for a build script, which has a module."""
+    """Make `with_kernels` a pass, for a build script."""
 
     def transform(module: Any, _context: Any) -> Any:
         try:

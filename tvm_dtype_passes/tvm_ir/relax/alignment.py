@@ -1,4 +1,4 @@
-"""Relax lowers an op only if it can prove that the operands' sizes agree. We check at run time."""
+"""Matches the operands' sizes at run time, since Relax lowers only what it can prove to agree."""
 
 from collections.abc import Iterator, Sequence
 

@@ -12,7 +12,7 @@ from ..writing import Expr
 
 
 def is_dataflow(node: Node) -> bool:
-    """TVM fuses only inside a dataflow block, so a barrier is a binding between two."""
+    """Whether it goes into a dataflow block. TVM fuses only there, so a barrier lies outside."""
     return node.pure and node.kind != "control" and node.op != "barrier"
 
 
@@ -32,7 +32,7 @@ def has_shape(ty: Any) -> bool:
 
 
 def _equates_a_symbol(wanted: Any, found: Any) -> bool:
-    """On seeing `min(n, 512)` matched with `n`, TVM substitutes it for `n` until it crashes."""
+    """Whether it matches `n` with, say, `min(n, 512)`, which TVM substitutes until it crashes."""
     pairs = zip(wanted.shape.values, found.shape.values)
     return any(isinstance(a, tirx.Var) and not a.same_as(b) for a, b in pairs)
 
@@ -46,7 +46,7 @@ class Blocks:
         self._bindings: list[tuple[bool, Any]] = []
 
     def normalize(self, expr: Expr) -> Expr:
-        """`expr` with its type, and with a variable in the place of each call inside it."""
+        """Infer an expression's type, with a variable in the place of each call inside it."""
         if isinstance(expr, relax.Call) and any(isinstance(x, relax.Call) for x in expr.args):
             operands = [self.bind(x) if isinstance(x, relax.Call) else x for x in expr.args]
             expr = relax.Call(expr.op, operands, expr.attrs, expr.ty_args, expr.span)

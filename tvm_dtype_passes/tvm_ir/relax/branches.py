@@ -14,10 +14,8 @@ from ..writing import Expr
 
 
 def has_intermediates(region: Graph) -> bool:
-    allocating = (
-        n for n in region.nodes if n.op not in ("if", "call", "identity", "bind", "size", "require")
-    )
-    return len(list(allocating)) > 1
+    without_memory = ("if", "call", "identity", "bind", "size", "require")
+    return sum(node.op not in without_memory for node in region.nodes) > 1
 
 
 def outline(body: Expr, pure: bool, name: str, module: Any) -> Expr:

@@ -9,7 +9,7 @@ _OPS = {
 
 
 def name_cache_ops(program: Program) -> None:
-    """A cache that is made or used in another way keeps its dtype, as any external call does."""
+    """Give the calls ops of their own, unless a cache is made or used in another way too."""
     calls = [node for node in program.walk() if "kv_cache" in node.attrs.get("kernel", "")]
     ops = [_OPS.get(node.attrs["kernel"], "") for node in calls]
     if all(ops) and "kv_cache_create" in ops:

@@ -21,7 +21,7 @@ class Lifted(NamedTuple):
 
 
 class LocalFunctions(dict[Any, Lifted]):
-    """By the variable that each is bound to."""
+    """The local functions, by the variable that each is bound to."""
 
     def __init__(self, module: tvm.IRModule, sizes: Sizes) -> None:
         self._taken = {variable.name_hint for variable in module.get_global_vars()}

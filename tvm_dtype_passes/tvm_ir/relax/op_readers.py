@@ -1,20 +1,18 @@
 """How to read each Relax op that Relay does not share: its name here, and its attributes."""
 
-from collections.abc import Callable
-
 from ...errors import require
 from ...graph import dims
 from ...graph.program import Value
 from .. import common_readers as common
-from ..common_readers import named, norm, nothing, number, one_axis, same, with_operands
-from ..reading import Attrs, Call, OpReader, only_if
+from ..common_readers import full, named, norm, nothing, number, one_axis, same
+from ..reading import Attrs, AttrsReader, Call, OpReader, only_if
 
 # These run code that was written for the dtypes that it is given now.
 PINNED = ("call_", "invoke_", "make_closure", "memory.", "vm.", "builtin.alloc", "inspect.")
 
 
 def _with_scalars(call: Call) -> Attrs:
-    """A number beside a tensor has the tensor's dtype, and must change with it."""
+    """Make a constant of a number beside a tensor, so that its dtype changes with the tensor's."""
     if call.literals and all(isinstance(x, int | float) for x in call.literals):
         given = (call[position] for position in range(len(call.arguments)))
         call.new_operands = [x if isinstance(x, Value) else number(x, call.x.dtype) for x in given]
@@ -30,14 +28,12 @@ def _pad(call: Call) -> Attrs:
     widths = call["pad_width"]
     call.ignore("pad_value")  # unless the mode is "constant"
     mode = {"replicate": "edge", "circular": "wrap"}.get(call["pad_mode"], call["pad_mode"])
-    call.new_operands = [
-        call.x,
-        number(call["pad_value"] if mode == "constant" else 0, call.x.dtype),
-    ]
+    fill = call["pad_value"] if mode == "constant" else 0
+    call.new_operands = [call.x, number(fill, call.x.dtype)]
     return {"widths": tuple(zip(widths[::2], widths[1::2])), "mode": mode}
 
 
-def _shape(position: int) -> Callable[[Call], Attrs]:
+def _shape(position: int) -> AttrsReader:
     def read(call: Call) -> Attrs:
         only_if(isinstance(call[position], tuple) and None not in call[position])
         return {"shape": call[position]}
@@ -66,17 +62,14 @@ def _arange(call: Call) -> Attrs:
     if all(isinstance(x, int) for x in (start, stop, step, count)):
         # With a negative step, what follows may have been typed for elements that are not there.
         length = len(range(start, stop, step))
-        require(
-            count == length,
-            f"Relax declares {count} elements for arange({start}, {stop}, {step}), which has "
-            f"{length}; use a constant",
-        )
+        declared = f"Relax declares {count} elements for arange({start}, {stop}, {step})"
+        require(count == length, f"{declared}, which has {length}; use a constant")
     return {"count": count, "start": start, "step": step}
 
 
 def _one_hot(call: Call) -> Attrs:
     call.new_operands = [call.x, *(number(call[i], call.result.dtype) for i in (1, 2))]
-    return {"depth": call["depth"], "axis": call["axis"] % call.result.rank}
+    return common.one_hot(call)
 
 
 def _eye(call: Call) -> Attrs:
@@ -95,10 +88,6 @@ def _gather_nd(call: Call) -> Attrs:
     return {"batch_dims": call["batch_dims"], "components_first": False}
 
 
-def _sort(call: Call) -> Attrs:
-    return one_axis(call) | {"descending": call["descending"]}
-
-
 def _trailing_norm(call: Call) -> Attrs:
     return norm(call, call.axes("axes"), call.axes("axes"))
 
@@ -107,17 +96,12 @@ def _channel_norm(call: Call) -> Attrs:
     return norm(call, call.axes("axes"), (call.axis("channel_axis"),))
 
 
-def _filled_with(fill: int) -> OpReader:
-    return "full", with_operands(lambda call: [number(fill, call.result.dtype)], _shape(0))
-
-
 READERS: dict[str, OpReader] = {
     **common.READERS,
     **same(common.PLAIN, _with_scalars),
     **same(["round", "square", "nn.gelu", "nn.gelu_tanh", "nn.silu", "shape_of"]),
     **same(["variance", "std"], common.reduction),
     **same(["concat", "gather_elements"], one_axis),
-    **same(["sort", "argsort"], _sort),
     **same(["reshape", "broadcast_to"], _shape(1)),
     **same(["nn.layer_norm", "nn.rms_norm"], _trailing_norm),
     **same(["nn.group_norm", "nn.instance_norm"], _channel_norm),
@@ -134,9 +118,9 @@ READERS: dict[str, OpReader] = {
     "astype": ("cast", nothing),
     "clip": ("clip", _clip),
     "flatten": ("reshape", lambda call: {"shape": (-1,)}),
-    "full": ("full", with_operands(lambda call: [call[1]], _shape(0))),
-    "zeros": _filled_with(0),
-    "ones": _filled_with(1),
+    "full": full(_shape(0)),
+    "zeros": full(_shape(0), 0),
+    "ones": full(_shape(0), 1),
     "index_tensor": ("index", common.indexing),
     "nn.leakyrelu": ("leaky_relu", named("alpha")),
     "nn.pad": ("pad", _pad),

@@ -5,48 +5,37 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from ... import dtypes
 from ...graph import dims
 from ...graph.program import Node
-from ...lowering.working_dtypes import has_immediates, immediate
-from ..common_readers import PLAIN
-from ..writing import Expr, OpWriter, by_name, is_plain_transposed, sliding
+from ...lowering.working_dtypes import immediate
+from .. import common_writers as common
+from ..common_writers import OpWriter, by_name
+from ..writing import Expr
 
 _PAD_MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "circular"}
 
 
 def can_write(node: Node) -> bool:
+    return node.op in WRITERS and common.can_write(node) and _suits_relax(node)
+
+
+def _suits_relax(node: Node) -> bool:
     attrs = node.attrs
     match node.op:
         case "pad":
             sides = zip(attrs["widths"], node.inputs[0].shape)
             # TVM reflects and wraps only once.
-            return has_immediates(node) and all(
-                dims.is_static(pair)
-                and (attrs["mode"] == "constant" or (isinstance(size, int) and max(pair) < size))
-                for pair, size in sides
-            )
-        case "clip" | "full":
-            return has_immediates(node)
-        case "slice":
-            return all(step > 0 for step in attrs["steps"])
+            is_once = (isinstance(size, int) and max(pair) < size for pair, size in sides)
+            is_static = all(map(dims.is_static, attrs["widths"]))
+            return is_static and (attrs["mode"] == "constant" or all(is_once))
         case "argmax" | "argmin":
-            return len(attrs["axes"]) == 1 and not attrs["last"] and node.output.dtype == "int64"
-        case "conv_transpose":
-            return is_plain_transposed(node)
-        case "arange":
-            return node.output.dtype == "int64" and (attrs["start"], attrs["step"]) == (0, 1)
-        case "topk":
-            return isinstance(attrs["k"], int) and attrs["k"] > 0
+            return node.output.dtype == "int64"
         case "rms_norm":  # in float16, where a device must see it as one op
-            return (
-                node.output.dtype == "float16"
-                and attrs["scale"]
-                and attrs["along"] == attrs["axes"]
-            )
+            is_usual = attrs["scale"] and attrs["along"] == attrs["axes"]
+            return is_usual and node.output.dtype == "float16"
         case "layer_norm":
             return attrs["center"] and attrs["scale"]
-    return node.op in WRITERS
+    return True
 
 
 def _pad(node: Node, x: Expr, value: Expr, widths: Any, mode: str) -> Expr:
@@ -60,17 +49,8 @@ def _slice(node: Node, x: Expr, axes: Any, starts: Any, counts: Any, steps: Any)
     return op.strided_slice(x, list(axes), list(starts), stops, list(steps), inbound)
 
 
-def _position(node: Node, x: Expr, axes: tuple[int], keepdims: bool, last: bool) -> Expr:
+def _arg_extreme(node: Node, x: Expr, axes: tuple[int], keepdims: bool, last: bool) -> Expr:
     return getattr(op, node.op)(x, axes[0], keepdims)
-
-
-def _scan(node: Node, x: Expr, axis: int, exclusive: bool) -> Expr:
-    return getattr(op, node.op)(x, axis, node.output.dtype, exclusive)
-
-
-def _take(node: Node, x: Expr, indices: Expr, axis: int, mode: str) -> Expr:
-    # Wrapping reads negative indices as NumPy does, and never outside the tensor.
-    return op.take(x, indices, axis, mode.replace("raise", "wrap"))
 
 
 def _matmul(node: Node, a: Expr, b: Expr, transpose_a: bool, transpose_b: bool) -> Expr:
@@ -79,43 +59,38 @@ def _matmul(node: Node, a: Expr, b: Expr, transpose_a: bool, transpose_b: bool) 
 
 
 def _clip(node: Node, x: Expr, *bounds: Expr) -> Expr:
-    number = float if dtypes.is_float(node.output.dtype) else int
+    number = float if node.output.is_float else int
     return op.clip(x, *(number(immediate(bound)) for bound in node.inputs[1:]))
 
 
 def _kernel(node: Node, *operands: Expr, name: str, shape: Any) -> Expr:
-    return op.call_dps_packed(
-        name, relax.Tuple(operands), relax.TensorType(shape, node.output.dtype)
-    )
+    result = relax.TensorType(shape, node.output.dtype)
+    return op.call_dps_packed(name, relax.Tuple(operands), result)
+
+
+def _norm(node: Node, *operands: Expr, axes: Any, epsilon: float, **_: Any) -> Expr:
+    return getattr(op.nn, node.op)(*operands, list(axes), epsilon)
 
 
 WRITERS: dict[str, OpWriter] = {
-    **by_name(op, [*PLAIN, "round", "square", "sum", "prod", "mean", "max", "min", "sort"]),
-    **by_name(op, ["reshape", "broadcast_to", "gather_elements", "scatter_elements"]),
-    **by_name(op.nn, ["relu", "gelu", "gelu_tanh", "silu", "softmax", "log_softmax"]),
-    **sliding(op.nn),
-    **dict.fromkeys(["argmax", "argmin"], _position),
-    **dict.fromkeys(["cumsum", "cumprod"], _scan),
+    **common.writers(op),
+    **by_name(op, ["round", "square", "sort", "reshape", "broadcast_to", "gather_elements"]),
+    **by_name(op.nn, ["gelu", "gelu_tanh", "silu"]),
+    **dict.fromkeys(["layer_norm", "rms_norm"], _norm),
+    **dict.fromkeys(["argmax", "argmin"], _arg_extreme),
     **dict.fromkeys(["identity", "barrier"], lambda node, x: x),
-    **dict.fromkeys(["kernel", "guard"], _kernel),
+    **dict.fromkeys(["kernel", "size_check"], _kernel),
     "arange": lambda node, count, start, step: op.arange(0, count, 1, "int64"),
     "argsort": lambda node, x, **attrs: op.argsort(x, **attrs, dtype=node.output.dtype),
     "cast": lambda node, x: op.astype(x, node.output.dtype),
     "clip": _clip,
     "concat": lambda node, *parts, axis: op.concat(list(parts), axis),
     "full": lambda node, value, shape: op.full(shape, value, node.output.dtype),
-    "layer_norm": lambda node, *operands, axes, epsilon, **_: op.nn.layer_norm(
-        *operands, list(axes), epsilon
-    ),
-    "rms_norm": lambda node, *operands, axes, epsilon, **_: op.nn.rms_norm(
-        *operands, list(axes), epsilon
-    ),
     "leaky_relu": lambda node, x, alpha: op.nn.leakyrelu(x, alpha),
     "matmul": _matmul,
     "pad": _pad,
     "size": lambda node, dim: op.reshape(op.shape_to_tensor(relax.ShapeExpr([dim])), ()),
     "slice": _slice,
-    "take": _take,
     "topk": lambda node, x, k, axis, largest: op.topk(
         x, k, axis, "both", largest, node.outputs[1].dtype
     ),

@@ -9,33 +9,12 @@ from tvm import relax, tirx
 from ...errors import Error
 from ...graph import dims, shape_constraints
 from ...graph.builder import Builder, append, coming_from, op, stating_needs
-from ...graph.program import (
-    OBJECT,
-    Graph,
-    Node,
-    Program,
-    Source,
-    Tree,
-    Value,
-    flatten,
-    name_values,
-    output_names,
-)
+from ...graph.program import OBJECT, Graph, Node, Program, Source, Tree, Value, flatten
 from ...graph.signatures import Trait
-from .. import version
-from ..reading import (
-    Attrs,
-    Call,
-    Literal,
-    Origin,
-    Tensors,
-    is_ordinary,
-    layout_of,
-    plain,
-    read_call,
-)
+from .. import reading, version
+from ..attributes import give_names, read_attributes
+from ..reading import Attrs, Call, Literal, Origin, Tensors, layout_of, plain, read_call
 from ..spans import name_in
-from ..writing import read_attributes
 from .kv_cache import name_cache_ops
 from .local_functions import LocalFunctions
 from .op_readers import PINNED, READERS
@@ -51,12 +30,8 @@ class ReadFrom(NamedTuple):
 
 
 def read(module: tvm.IRModule, with_sizes: bool = False) -> Program:
-    """Relax always says which sizes are equal, so `with_sizes` changes nothing here."""
-    functions = {
-        name.name_hint: function
-        for name, function in module.functions.items()
-        if is_ordinary(relax, function)
-    }
+    """Read a module. Relax always says which sizes are equal, so `with_sizes` changes nothing."""
+    functions = reading.ordinary_functions(relax, module)
     source = ReadFrom(module, Sizes())
     reader = _Reader(source, set(functions))
     graphs = {name: reader.function(function) for name, function in functions.items()}
@@ -67,9 +42,7 @@ def read(module: tvm.IRModule, with_sizes: bool = False) -> Program:
     share_notes(graphs)
     program = Program(graphs | reader.lifted, [], source)
     name_cache_ops(program)
-    if functions:
-        program.output_names = output_names(program.main)
-        name_values(program)
+    give_names(program)
     return program
 
 
@@ -134,9 +107,7 @@ class _Reader:
         if isinstance(binding, relax.MatchCast) and _is_requirement(self.bound.get(expr), ty):
             with coming_from(Source("match_cast", name)), stating_needs():
                 (excess,) = self._atom(expr).meaning
-                shape_constraints.at_most(
-                    0 if excess is None else excess, 0, "its sizes are off by {}", excess
-                )
+                shape_constraints.at_most(excess or 0, 0, "its sizes are off by {}", excess)
             return self._atom(expr)
         if isinstance(binding, relax.MatchCast):
             return self._match(self._tensors(self._expr(expr, expr.ty, name)), ty, name)
@@ -159,10 +130,7 @@ class _Reader:
         if isinstance(expr, relax.Tuple):
             return tuple(map(self._atom, expr.fields))
         if isinstance(expr, relax.TupleGetItem):
-            item = self._atom(expr.tuple_value)[expr.index]
-            if isinstance(item, Value) and item.producer:
-                item.name = name_in(expr) or item.name
-            return item
+            return reading.tuple_item(self._atom(expr.tuple_value), expr)
         if (tensor := version.relax_constant_data(expr)) is not None:
             return self.constants.read(tensor, name_in(expr))
         if isinstance(expr, relax.Function):
@@ -172,14 +140,12 @@ class _Reader:
         if isinstance(expr, tvm.ir.GlobalVar) and expr.name_hint in self.functions:
             raise Error(f"the function {expr.name_hint!r} is used as a value; we follow only calls")
         if isinstance(expr, relax.Var) and isinstance(expr.ty, relax.TensorType | tvm.ir.TupleType):
-            raise Error(
-                f"the module is not well formed: nothing defines the variable {expr.name!r}"
-            )
+            problem = f"nothing defines the variable {expr.name!r}"
+            raise Error(f"the module is not well formed: {problem}")
         if isinstance(expr, relax.ShapeExpr):
             return Literal(expr, tuple(map(self.sizes.read, expr.values)))
-        return Literal(
-            expr, expr.value if isinstance(expr, tirx.FloatImm) else self.sizes.read(expr)
-        )
+        meaning = expr.value if isinstance(expr, tirx.FloatImm) else self.sizes.read(expr)
+        return Literal(expr, meaning)
 
     def _tensors(self, tree: Tree) -> Tree:
         """The tree with a value for each literal, where nothing else will do."""
@@ -247,7 +213,7 @@ class _Reader:
         return results
 
     def _with_known_sizes(self, expr: Any, argument: Tree) -> Tree:
-        """A variable that holds a shape is that shape, if its type gives every size."""
+        """Read a variable that holds a shape as that shape, if its type gives every size."""
         if isinstance(expr, relax.Var) and isinstance(expr.ty, relax.ShapeType):
             sizes = expr.ty.values
             if sizes is not None and None not in map(self.sizes.read, sizes):

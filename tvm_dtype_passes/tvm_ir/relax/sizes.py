@@ -28,7 +28,7 @@ class Sizes:
         self.symbols: dict[Any, dims.Symbol] = dict(known.symbols) if known else {}
 
     def read(self, expr: Any) -> Dim | None:
-        """None for an expression that we have no form for."""
+        """Translate an expression, or give None if we have no form for it."""
         if isinstance(expr, tirx.IntImm):
             return expr.value
         if isinstance(expr, tirx.Var):

@@ -46,7 +46,7 @@ def mark_weights(graphs: Iterable[Graph]) -> None:
 
 
 def _grouped(packs: Iterable[_Pack]) -> list[list[_Pack]]:
-    """Each group is one pack, as several functions take it."""
+    """Group the packs that are one, as several functions take it."""
     groups: list[list[_Pack]] = []
     for pack in sorted(packs, key=lambda pack: sum(map(len, pack.names.values()))):
         if group := next((group for group in groups if _are_one([*group, pack])), None):
@@ -57,16 +57,12 @@ def _grouped(packs: Iterable[_Pack]) -> list[list[_Pack]]:
 
 
 def _are_one(packs: list[_Pack]) -> bool:
-    """`nn` gives every pack one name, so this goes by the types and the names of the parts."""
+    """Whether the parts agree in types and names. `nn` gives every pack itself the same name."""
     types = {tuple((v.packed_in, v.dtype, _fixed(v.shape)) for v in pack.parts) for pack in packs}
     shortest = _shortest_names(packs)
-    return len(types) == 1 and all(
-        pack.is_named
-        and all(
-            re.fullmatch(rf"{re.escape(shortest[i])}(_?\d+)?", n) for i, n in pack.names.items()
-        )
-        for pack in packs
-    )
+    names = (item for pack in packs for item in pack.names.items())
+    agree = all(re.fullmatch(rf"{re.escape(shortest[i])}(_?\d+)?", name) for i, name in names)
+    return len(types) == 1 and agree and all(pack.is_named for pack in packs)
 
 
 def _fixed(shape: Shape) -> tuple[int | None, ...]:
@@ -74,13 +70,13 @@ def _fixed(shape: Shape) -> tuple[int | None, ...]:
 
 
 def _shortest_names(packs: list[_Pack]) -> dict[int, str]:
-    """TVM makes a name unique in the module by adding a number, so the shortest is the model's."""
+    """Find the model's own names, to which TVM may have added a number to make them unique."""
     named = (item for pack in packs for item in pack.names.items())
     return dict(sorted(named, key=lambda item: -len(item[1])))
 
 
 def share_notes(graphs: Mapping[str, Graph]) -> None:
-    """`LiftTransformParams` moves the weights to a new function, and leaves their notes behind."""
+    """Copy the weights' notes to the function that `LiftTransformParams` has moved them to."""
     for name, graph in graphs.items():
         for source, old in graphs.items():
             notes = old.attributes.get(CONVERTED_WEIGHTS)

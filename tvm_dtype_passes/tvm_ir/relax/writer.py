@@ -12,10 +12,10 @@ from ...graph.program import OBJECT, Graph, Node, Program, Tree, Value, nest
 from ...graph.signatures import Trait
 from ...lowering.requirements import requirements_first
 from .. import version
-from ..reading import declared_dtype, is_ordinary, is_retyped, plain
+from ..attributes import parameter_spans, with_attributes
+from ..reading import is_ordinary, retyped_fields
 from ..spans import span
-from ..weight_notes import parameter_spans
-from ..writing import Expr, arguments, blaming, parameters, tensor_of, with_attributes, writable
+from ..writing import Expr, arguments, blaming, parameters, tensor_of, writable
 from .alignment import aligned
 from .blocks import Blocks, escaping, has_shape, is_dataflow
 from .branches import has_intermediates, outline
@@ -41,22 +41,17 @@ def write(program: Program) -> tvm.IRModule:
 
 
 def write_with_sizes(program: Program, sizes: Mapping[dims.Symbol, dims.Dim]) -> tvm.IRModule:
-    """With `sizes` in the place of the symbols of its inputs."""
+    """Write with `sizes` in the place of the symbols of the inputs."""
     module, write_size = program.origin.module.clone(), program.origin.sizes.write
     for name in program.entries:
         own = dims.symbols_in([value.shape for value in program.functions[name].inputs])
-        module[name] = module[name].bind_symbolic_vars(
-            {
-                write_size(symbol): write_size(size)
-                for symbol, size in sizes.items()
-                if symbol in own
-            }
-        )
+        bound = {write_size(symbol): write_size(n) for symbol, n in sizes.items() if symbol in own}
+        module[name] = module[name].bind_symbolic_vars(bound)
     return module
 
 
 def write_alone(program: Program) -> tvm.IRModule:
-    """With only those kernels and functions of its source that `main` calls."""
+    """Write with only those kernels and functions of its source that `main` calls."""
     module = write(program)
     for name, function in module.functions_items():
         if name.name_hint != "main":
@@ -126,13 +121,8 @@ class _Writer:
     def _operand(self, value: Value) -> Expr:
         if value.constant is not None and not value.constant.size:  # the VM cannot load one
             return self.blocks.bind(relax.op.zeros(value.shape, value.dtype))
-        scalar = None if value.rank else value.constant
-        if (
-            version.HAS_UINT64_IMMEDIATES
-            or value.dtype != "uint64"
-            or scalar is None
-            or scalar < 2**63
-        ):
+        scalar = value.constant if (value.dtype, value.rank) == ("uint64", 0) else None
+        if version.HAS_UINT64_IMMEDIATES or scalar is None or scalar < 2**63:
             return self._expr(value)
         # Lowering would make an immediate of this scalar, and 0.26 has none past int64.
         vector = version.relax_constant(version.to_tensor(scalar.reshape(1)), span(value))
@@ -148,7 +138,7 @@ class _Writer:
         operands = list(map(self._operand, node.inputs))
         layout: Tree = None if len(node.outputs) == 1 else (None,) * len(node.outputs)
         if node.origin:
-            expr, layout = _as_before(node, operands), node.origin.results
+            expr, layout = _original_call(node, operands), node.origin.results
         elif node.op == "if":
             expr = relax.If(operands[0], *(self._branch(arm, layout) for arm in node.regions))
         elif node.op == "call":
@@ -193,8 +183,8 @@ class _Writer:
         if not self._has_type_of(expr, value):
             expr = expr if is_bound else self.blocks.bind(expr, value.name)
             return self.blocks.bind(expr, value.name, self._type(value), escapes)
-        is_barrier = value.producer is not None and value.producer.op == "barrier"
-        if is_bound and not is_barrier and not (escapes and isinstance(expr, relax.DataflowVar)):
+        is_out_of_scope = escapes and isinstance(expr, relax.DataflowVar)
+        if is_bound and not is_out_of_scope and not value.made_by("barrier"):
             return expr
         return self.blocks.bind(expr, value.name, escapes=escapes)
 
@@ -220,21 +210,18 @@ class _Writer:
 
 
 def _as_shape_if_it_was(argument: Expr, before: Expr) -> Expr:
-    """To us a shape is an int64 vector, so a rewrite may have put a tensor in its place."""
+    """Make a shape again of an int64 vector that a rewrite has put in a shape's place."""
     is_lost = isinstance(before.ty, relax.ShapeType) and isinstance(argument.ty, relax.TensorType)
     return relax.op.tensor_to_shape(argument) if is_lost else argument
 
 
-def _as_before(node: Node, operands: Sequence[Expr]) -> Expr:
+def _original_call(node: Node, operands: Sequence[Expr]) -> Expr:
     call = node.origin.expr
     if not isinstance(call, relax.Call):
         return call
     attrs = call.attrs
-    if is_retyped(node):
-        before = fields(attrs)
-        if changes := declared_dtype(node, {k: plain(v) for k, v in before.items()}):
-            kind = type(attrs).__tvm_ffi_type_info__.type_key
-            attrs = tvm.ir.make_node(kind, **before | changes)
+    if changed := retyped_fields(node, fields):
+        attrs = tvm.ir.make_node(type(attrs).__tvm_ffi_type_info__.type_key, **changed)
     inputs = arguments(node.origin.arguments, operands, relax.Tuple)
     inputs = list(map(_as_shape_if_it_was, inputs, call.args))
     types = call.ty_args

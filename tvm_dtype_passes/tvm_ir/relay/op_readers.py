@@ -4,11 +4,10 @@ import numpy as np
 
 from ... import dtypes
 from ...graph import dims
-from ...graph.builder import constant
 from ...graph.indexing import permute, reshape
 from ...graph.program import Node, Value
 from .. import common_readers as common
-from ..common_readers import RANKS, named, norm, nothing, one_axis, same
+from ..common_readers import RANKS, full, named, norm, nothing, one_axis, same
 from ..reading import Attrs, Call, OpReader, only_if
 
 # These depend on the very dtypes that they are given now.
@@ -21,6 +20,7 @@ def _clip(call: Call) -> Attrs:
 
 
 def _pad(call: Call) -> Attrs:
+    call.new_operands = call.operands
     return {"widths": call["pad_width"], "mode": call["pad_mode"]}
 
 
@@ -37,15 +37,6 @@ def _static_shape(call: Call) -> Attrs:
     return {"shape": call.result.shape}
 
 
-def _full(fill: int | None) -> OpReader:
-    def read(call: Call) -> Attrs:
-        attrs = _static_shape(call)
-        call.new_operands = [call.x if fill is None else constant(fill, call.result.dtype)]
-        return attrs
-
-    return "full", read
-
-
 def _slice(call: Call) -> Attrs:
     only_if(call["slice_mode"] == "end")
     axes = call.axes("axes")[: len(call["begin"])]
@@ -59,16 +50,13 @@ def _expand_dims(call: Call) -> Attrs:
     return {"axes": tuple(range(first, first + call["num_newaxis"]))}
 
 
-def _product(transpose_b: bool = False) -> OpReader:
-    def read(call: Call) -> Attrs:
-        flags = {key: bool(call.get(key)) for key in ("transpose_a", "transpose_b")}
-        return flags | ({"transpose_b": True} if transpose_b else {})
-
-    return "matmul", read
+def _matmul(call: Call) -> Attrs:
+    transpose_b = call.name == "nn.dense" or call.get("transpose_b")
+    return {"transpose_a": bool(call.get("transpose_a")), "transpose_b": bool(transpose_b)}
 
 
 def _conv_by_its_layouts(call: Call) -> Attrs:
-    """In one and three dimensions, Relay guesses the weights' layout from the data's."""
+    """Read a 1D or 3D convolution, whose weights' layout Relay guesses from the data's."""
     attrs = common.conv(call)
     first, spatial = tuple(range(call.x.rank)), tuple(range(call.x.rank - 2))
     last = (0, first[-1], *first[1:-1])
@@ -79,7 +67,7 @@ def _conv_by_its_layouts(call: Call) -> Attrs:
 
 
 def _conv2d(call: Call) -> Attrs:
-    """Relay's depthwise weights have an axis for the channel, and one for its multiplier."""
+    """Read a 2D convolution. Depthwise weights have axes for the channel and its multiplier."""
     attrs = common.conv(call)
     data, weights, _ = attrs["layouts"]
     channels, multiplier, *window = (call[1].shape[axis] for axis in weights)
@@ -112,10 +100,6 @@ def _variance(call: Call) -> Attrs:
     return common.reduction(call) | {"correction": call["unbiased"]}
 
 
-def _sort(call: Call) -> Attrs:
-    return one_axis(call) | {"descending": not call["is_ascend"]}
-
-
 def _layer_norm(call: Call) -> Attrs:
     return norm(call, call.axes(), call.axes())
 
@@ -143,7 +127,6 @@ READERS: dict[str, OpReader] = {
     **common.READERS,
     **same(["log2", "log10", "cast", "shape_of"]),
     **same(["all", "any"], common.reduction),
-    **same(["sort", "argsort"], _sort),
     **same(["nn.bias_add"], one_axis),
     **same(["nn.layer_norm"], _layer_norm),
     **same(["nn.instance_norm"], _channel_norm),
@@ -151,14 +134,11 @@ READERS: dict[str, OpReader] = {
     **same(["nn.leaky_relu"], named("alpha")),
     **same(["trilu"], named("upper")),
     **{f"nn.adaptive_max_pool{n}": ("adaptive_max_pool", common.adaptive_pool) for n in RANKS},
-    **dict.fromkeys(
-        ["image.resize1d", "nn.upsampling", "nn.upsampling3d"], ("resize", common.resize)
-    ),
-    **dict.fromkeys(["nn.conv1d", "nn.conv3d"], ("conv", _conv_by_its_layouts)),
-    **dict.fromkeys(
-        ["nn.conv1d_transpose", "nn.conv3d_transpose"], ("conv_transpose", _conv_by_its_layouts)
-    ),
-    **dict.fromkeys(["nn.matmul", "nn.batch_matmul"], _product()),
+    **dict.fromkeys(["image.resize1d", "dyn.image.resize2d"], ("resize", common.resize)),
+    **dict.fromkeys(["nn.upsampling", "nn.upsampling3d"], ("resize", common.resize)),
+    **{f"nn.conv{n}d": ("conv", _conv_by_its_layouts) for n in (1, 3)},
+    **{f"nn.conv{n}d_transpose": ("conv_transpose", _conv_by_its_layouts) for n in (1, 3)},
+    **dict.fromkeys(["nn.dense", "nn.matmul", "nn.batch_matmul"], ("matmul", _matmul)),
     "annotation.stop_fusion": ("barrier", nothing),
     "arange": ("arange", _arange),
     "broadcast_to": ("broadcast_to", _static_shape),
@@ -167,22 +147,17 @@ READERS: dict[str, OpReader] = {
     "copy": ("identity", nothing),
     "dyn.broadcast_to": ("broadcast_to_shape", nothing),
     "adv_index": ("index", common.indexing),
-    "dyn.image.resize2d": ("resize", common.resize),
     "dyn.reshape": ("reshape_to", _reshape_to),
     "expand_dims": ("expand_dims", _expand_dims),
-    "full": _full(None),
+    "full": full(_static_shape),
     "gather": ("gather_elements", one_axis),
     "gather_nd": ("gather_nd", _gather_nd),
     "nn.conv2d": ("conv", _conv2d),
-    "nn.dense": _product(transpose_b=True),
     "nn.global_avg_pool2d": ("adaptive_avg_pool", common.adaptive_pool),
     "nn.global_max_pool2d": ("adaptive_max_pool", common.adaptive_pool),
-    "nn.pad": ("pad", common.with_operands(lambda call: call.operands, _pad)),
-    "one_hot": (
-        "one_hot",
-        lambda call: {"depth": call["depth"], "axis": call["axis"] % call.result.rank},
-    ),
-    "ones": _full(1),
+    "nn.pad": ("pad", _pad),
+    "one_hot": ("one_hot", common.one_hot),
+    "ones": full(_static_shape, 1),
     "qnn.dequantize": ("dequantize", common.quantization()),
     "qnn.quantize": ("quantize", common.quantization("round_away")),
     "reshape": ("reshape", _reshape),
@@ -192,5 +167,5 @@ READERS: dict[str, OpReader] = {
     "transpose": ("transpose", common.transposition),
     "trunc_mod": ("mod", nothing),
     "variance": ("variance", _variance),
-    "zeros": _full(0),
+    "zeros": full(_static_shape, 0),
 }

@@ -10,51 +10,39 @@ from tvm import relay
 from ... import dtypes
 from ...graph import dims
 from ...graph.program import Node, Role, Value
-from ...lowering.working_dtypes import has_immediates, immediate
+from ...lowering.working_dtypes import immediate
+from .. import common_writers as common
 from .. import version
-from ..common_readers import PLAIN
+from ..common_writers import OpWriter, by_name
 from ..spans import span
-from ..writing import Expr, OpWriter, by_name, is_plain_transposed, sliding
+from ..writing import Expr
 
 
 def can_write(node: Node) -> bool:
+    return node.op in WRITERS and common.can_write(node) and _suits_relay(node)
+
+
+def _suits_relay(node: Node) -> bool:
     attrs = node.attrs
     match node.op:
         case "pad":
-            widths = [width for pair in attrs["widths"] for width in pair]
-            return attrs["mode"] == "constant" and dims.is_static(widths) and has_immediates(node)
-        case "clip":
-            return has_immediates(node)
-        case "full":
-            return has_immediates(node) and dims.is_static(attrs["shape"])
+            return attrs["mode"] == "constant" and all(map(dims.is_static, attrs["widths"]))
         case "slice":
             sizes = [node.inputs[0].shape[axis] for axis in attrs["axes"]]
-            return (
-                dims.is_static([*sizes, *attrs["starts"], *attrs["counts"]])
-                and min(attrs["steps"]) > 0
-            )
+            return dims.is_static([*sizes, *attrs["starts"], *attrs["counts"]])
         case "matmul":
             a, b = (value.shape for value in node.inputs)
             return len(a) == len(b) and (len(a) == 2 or (len(a) == 3 and a[0] == b[0]))
         case "floor_mod" | "floor_divide":  # as vectors, these fail a recent LLVM's verifier
             return node.output.dtype not in dtypes.SIGNED or dims.size(node.output.shape) == 1
-        case "bitwise_not":  # its shape function is that of an op with two operands
-            return dims.is_static(node.output.shape)
-        case "isnan":  # it has no shape function, and our guards must not stop a stock build
+        case "full" | "conv_transpose" | "bitwise_not" | "isnan":
+            # Stock Relay has no shape function for isnan, and a wrong one for bitwise_not.
             return dims.is_static(node.output.shape)
         case "conv":
             return node.output.rank == 4 or attrs["groups"] == 1
-        case "conv_transpose":
-            return is_plain_transposed(node) and dims.is_static(node.output.shape)
-        case "arange":
-            return node.output.dtype == "int64" and (attrs["start"], attrs["step"]) == (0, 1)
-        case "argmax" | "argmin":
-            return len(attrs["axes"]) == 1 and not attrs["last"]
         case "layer_norm":
             return len(attrs["axes"]) == 1
-        case "topk":
-            return isinstance(attrs["k"], int) and attrs["k"] > 0
-    return node.op in WRITERS
+    return True
 
 
 def int64(number: Any) -> Expr:
@@ -67,7 +55,7 @@ def _vector(sizes: Sequence[Any]) -> Expr:
 
 
 def restated(x: Expr, shape: dims.Shape) -> Expr:
-    """An op that takes its shape as a tensor forgets the static sizes, which schedules need."""
+    """Restore the static sizes, which an op that takes its shape as a tensor forgets."""
     if not any(isinstance(dim, int) and dim for dim in shape):
         return x
     return relay.reshape(x, [dim if isinstance(dim, int) else 0 for dim in shape])
@@ -106,7 +94,7 @@ _transposed: weakref.WeakKeyDictionary[Value, Expr] = weakref.WeakKeyDictionary(
 
 
 def _matmul(node: Node, a: Expr, b: Expr, transpose_a: bool, transpose_b: bool) -> Expr:
-    """Relay's schedules want the second operand transposed."""
+    """Multiply with the second operand transposed, as Relay's schedules want it."""
     value = node.inputs[1]
     if value.constant is not None:
         if value not in _transposed:
@@ -118,12 +106,8 @@ def _matmul(node: Node, a: Expr, b: Expr, transpose_a: bool, transpose_b: bool) 
     return product(a, b, out_dtype=node.output.dtype)
 
 
-def _position(node: Node, x: Expr, axes: tuple[int], keepdims: bool, last: bool) -> Expr:
+def _arg_extreme(node: Node, x: Expr, axes: tuple[int], keepdims: bool, last: bool) -> Expr:
     return relay.cast(getattr(relay, node.op)(x, list(axes), keepdims), node.output.dtype)
-
-
-def _scan(node: Node, x: Expr, axis: int, exclusive: bool) -> Expr:
-    return getattr(relay, node.op)(x, axis, node.output.dtype, exclusive)
 
 
 def _topk(node: Node, x: Expr, k: int, axis: int, largest: bool) -> Expr:
@@ -131,23 +115,15 @@ def _topk(node: Node, x: Expr, k: int, axis: int, largest: bool) -> Expr:
 
 
 def _layer_norm(node: Node, *operands: Expr, axes: tuple[int], **attrs: Any) -> Expr:
-    return relay.nn.layer_norm(
-        *operands, axes[0], attrs["epsilon"], attrs["center"], attrs["scale"]
-    )
-
-
-def _take(node: Node, x: Expr, indices: Expr, axis: int, mode: str) -> Expr:
-    # Wrapping reads negative indices as NumPy does, and never outside the tensor.
-    return relay.take(x, indices, axis, mode=mode.replace("raise", "wrap"))
+    options = {key: attrs[key] for key in ("epsilon", "center", "scale")}
+    return relay.nn.layer_norm(*operands, axes[0], **options)
 
 
 WRITERS: dict[str, OpWriter] = {
-    **by_name(relay, [*PLAIN, "log2", "log10", "sum", "prod", "mean", "max", "min", "all", "any"]),
-    **by_name(relay, ["scatter_elements"]),
-    **by_name(relay.nn, ["relu", "leaky_relu", "softmax", "log_softmax"]),
-    **sliding(relay.nn),
-    **dict.fromkeys(["argmax", "argmin"], _position),
-    **dict.fromkeys(["cumsum", "cumprod"], _scan),
+    **common.writers(relay),
+    **by_name(relay, ["log2", "log10", "all", "any"]),
+    **by_name(relay.nn, ["leaky_relu"]),
+    **dict.fromkeys(["argmax", "argmin"], _arg_extreme),
     "bind": lambda node, x, symbols: x,
     "identity": lambda node, x: relay.copy(x) if node.role is Role.BLOCKER else x,
     "arange": lambda node, count, start, step: relay.arange(
@@ -163,7 +139,7 @@ WRITERS: dict[str, OpWriter] = {
     "concat": lambda node, *parts, axis: relay.concatenate(parts, axis),
     "full": lambda node, value, shape: relay.full(value, shape, node.output.dtype),
     "gather_elements": lambda node, x, indices, axis: relay.gather(x, axis, indices),
-    **dict.fromkeys(["kernel", "guard"], lambda node, *operands, stand_in: stand_in(*operands)),
+    **dict.fromkeys(["kernel", "size_check"], lambda node, *inputs, stand_in: stand_in(*inputs)),
     "shape_of": lambda node, x: relay.shape_of(x, node.output.dtype),
     "layer_norm": _layer_norm,
     "matmul": _matmul,
@@ -173,7 +149,6 @@ WRITERS: dict[str, OpWriter] = {
     "size": lambda node, dim: dim,
     "slice": _slice,
     "sort": lambda node, x, axis, descending: relay.sort(x, axis, not descending),
-    "take": _take,
     "topk": _topk,
     "transpose": lambda node, x, axes: relay.transpose(x, axes),
 }

@@ -8,21 +8,12 @@ from tvm import relay
 from ...errors import Error
 from ...graph import dims
 from ...graph.builder import Builder, append
-from ...graph.program import (
-    Graph,
-    Node,
-    Program,
-    Tree,
-    Value,
-    flatten,
-    name_values,
-    nest,
-    output_names,
-)
-from ...lowering.dtype_following import leading_operands
+from ...graph.program import Graph, Node, Program, Tree, Value, flatten, nest
+from ...graph.signatures import Operand, signature
+from .. import reading
+from ..attributes import give_names, read_attributes
 from ..reading import Attrs, Call, Tensors, is_ordinary, layout_of, plain, read_call
 from ..spans import name_in
-from ..writing import read_attributes
 from .inference import infer_types, result_type, tensor_type
 from .op_readers import PINNED, READERS
 from .scopes import Scope, captures, local_function, schedule
@@ -32,17 +23,13 @@ DIM_NAMES = "dim_names"  # an attribute of `main`, since Relay's `Any` has no na
 
 
 def read(module: tvm.IRModule, with_sizes: bool = False) -> Program:
-    """with_sizes: find which symbolic sizes are equal, as our kernels need to know."""
+    """Read a module. `with_sizes` finds which symbolic sizes are equal, for our kernels."""
     try:
         module, typed = infer_types(module), True
     except Error:
         typed = False
     reader = _Reader(module, typed)
-    names = [
-        name.name_hint
-        for name, function in module.functions.items()
-        if is_ordinary(relay, function)
-    ]
+    names = list(reading.ordinary_functions(relay, module))
     for name in sorted(names, key=lambda name: name != "main"):
         before = dict(reader.graphs), dict(reader.names)
         try:
@@ -52,15 +39,11 @@ def read(module: tvm.IRModule, with_sizes: bool = False) -> Program:
                 raise
             reader.graphs, reader.names = before
     program = Program(reader.graphs, [], module)
-    if program.functions:
-        for (
-            name
-        ) in program.uncalled():  # Relay has no private functions, so the called ones count as such
-            program.functions[name].is_public = True
-        for graph in program.functions.values():
-            graph.attributes = read_attributes(graph.origin)
-        program.output_names = output_names(program.main)
-        name_values(program)
+    for name in program.uncalled():  # Relay has no private functions, so the called ones count
+        program.functions[name].is_public = True
+    for graph in program.functions.values():
+        graph.attributes = read_attributes(graph.origin)
+    give_names(program)
     if with_sizes:
         recover_sizes(program)
     return program
@@ -149,10 +132,7 @@ class _FunctionReader:
         if isinstance(expr, relay.Tuple):
             return tuple(self.read[field] for field in expr.fields)
         if isinstance(expr, relay.TupleGetItem):
-            item = self.read[expr.tuple_value][expr.index]
-            if isinstance(item, Value) and item.producer:
-                item.name = name_in(expr) or item.name
-            return item
+            return reading.tuple_item(self.read[expr.tuple_value], expr)
         if isinstance(expr, relay.Let):
             return self.read[expr.body]
         if isinstance(expr, relay.If):
@@ -173,16 +153,15 @@ class _FunctionReader:
 
     def _call(self, expr: Any) -> Tree:
         arguments = tuple(self.read[argument] for argument in expr.args)
+        is_global = isinstance(expr.op, relay.GlobalVar)
         if isinstance(expr.op, tvm.ir.Op):
             name = expr.op.name
-        elif isinstance(expr.op, relay.GlobalVar) and is_ordinary(
-            relay, self.reader.module[expr.op]
-        ):
-            return self._invoke(expr, expr.op.name_hint, self.reader.module[expr.op], [], arguments)
+        elif is_global and is_ordinary(relay, function := self.reader.module[expr.op]):
+            return self._invoke(expr, expr.op.name_hint, function, [], arguments)
         elif is_ordinary(relay, function := local_function(expr, self.lets)):
             name = str(getattr(expr.op, "name_hint", "local"))
             return self._invoke(expr, name, function, captures(function, self.lets), arguments)
-        elif function or isinstance(expr.op, relay.GlobalVar):
+        elif function or is_global:
             name = "call_extern"
         else:
             raise Error(f"a call of a Relay {type(expr.op).__name__} is not supported")
@@ -224,18 +203,26 @@ class _FunctionReader:
             return result_type(expr, nest(arguments, stand_ins, relay.Tuple).fields)
 
         op = READERS[name][0] if name in READERS else name
-        data, variables = leading_operands(op, operands, self.reader.fixed)
+        data, variables = _leading_operands(op, operands, self.reader.fixed)
         try:
             return infer({})
         except Error as error:
             if len({value.dtype for value in variables}) > 1:
-                listed = " and ".join(_describe(value) for value in variables)
-                raise Error(
-                    f"{name} has operands of different dtypes: {listed}; cast one"
-                ) from None
+                found = " and ".join(map(_describe, variables))
+                raise Error(f"{name} has operands of different dtypes: {found}; cast one") from None
             if len({value.dtype for value in data}) < 2:
                 raise Error(f"{name}: {error}") from None
         return infer(dict.fromkeys(data, variables[0].dtype))
+
+
+def _leading_operands(op: str, operands: list[Value], constants: set[Value]) -> list[list[Value]]:
+    """The operands that must share a dtype, and those among them that the others follow."""
+    row, floats = signature(op), [value for value in operands if value.is_float]
+    roles = zip(operands, row.roles(len(operands)))
+    data = floats if row.kind == "opaque" else [v for v, r in roles if r is not Operand.INDEPENDENT]
+    # Among constants a float leads, or 0.5 would be 0. A pad's value never leads.
+    fallback = [value for value in data if value in floats and op != "pad"]
+    return [data, [value for value in data if value not in constants] or (fallback or data)[:1]]
 
 
 def _describe(value: Value) -> str:

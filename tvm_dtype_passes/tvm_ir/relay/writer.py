@@ -11,19 +11,10 @@ from tvm import relay
 from ...graph import dims
 from ...graph.program import Graph, Node, Program, Tree, Value, flatten, nest
 from ...lowering.relay_rewrites import block_faulty_rewrites
-from ..reading import declared_dtype, is_retyped, plain
+from ..attributes import parameter_spans, with_attributes
+from ..reading import retyped_fields
 from ..spans import span
-from ..weight_notes import parameter_spans
-from ..writing import (
-    Expr,
-    arguments,
-    blaming,
-    parameters,
-    paths,
-    tensor_of,
-    with_attributes,
-    writable,
-)
+from ..writing import Expr, arguments, blaming, parameters, paths, tensor_of, writable
 from .inference import infer_types, tensor_type
 from .op_writers import WRITERS, can_write, int64, restated
 from .reader import DIM_NAMES, fields
@@ -56,7 +47,7 @@ def _type(tree: Tree) -> Any:
 
 
 def write_with_sizes(program: Program, sizes: Mapping[dims.Symbol, dims.Dim]) -> tvm.IRModule:
-    """With `sizes` in the place of the symbols of its inputs. Type inference does the rest."""
+    """Write with `sizes` for the symbols of the inputs. Type inference does the rest."""
     for value in program.inputs():
         value.shape = dims.substitute(value.shape, sizes)
     for node in (node for graph in program.entry_graphs() for node in graph.walk()):
@@ -67,7 +58,7 @@ def write_with_sizes(program: Program, sizes: Mapping[dims.Symbol, dims.Dim]) ->
 
 
 def write_alone(program: Program) -> tvm.IRModule:
-    """With only those kernels and functions of its source that `main` calls."""
+    """Write with only those kernels and functions of its source that `main` calls."""
     return relay.transform.RemoveUnusedFunctions()(write(program))
 
 
@@ -83,23 +74,23 @@ class _Writer:
         for (name, tree), note in zip(parameters(graph), parameter_spans(graph)):
             variables.append(relay.Var(name, _type(tree), note))
             self._unpack(variables[-1], tree)
-        body = self._guarded(graph, nest(graph.output_layout, self._results(graph), relay.Tuple))
+        body = self._checked(graph, nest(graph.output_layout, self._results(graph), relay.Tuple))
         # Inference needs the result's type to get round a recursion.
         result = _type(nest(graph.output_layout, graph.outputs)) if annotated else None
         return relay.Function(variables, body, result, attrs=getattr(graph.origin, "attrs", None))
 
     def _results(self, graph: Graph) -> list[Expr]:
         self.symbols = self.symbols.new_child()
-        # Only our own back end can test a need in Relay, and it has made those into guards.
+        # Only our own back end can test a need in Relay, and it has made those into size checks.
         for node in (node for node in graph.nodes if node.op != "require"):
             with blaming(node):
                 self._node(node)
         self.symbols = self.symbols.parents
         return list(map(self._expr, graph.outputs))
 
-    def _guarded(self, graph: Graph, body: Expr) -> Expr:
-        """Relay runs only what the result needs, and in its own order unless a `let` says so."""
-        for node in (node for node in reversed(graph.nodes) if node.op == "guard"):
+    def _checked(self, graph: Graph, body: Expr) -> Expr:
+        """Make the body wait for the size checks, since Relay runs only what the result needs."""
+        for node in (node for node in reversed(graph.nodes) if node.op == "size_check"):
             passed, result = relay.var("passed"), relay.var("result")
             body = relay.Let(result, body, relay.If(passed, result, result))
             body = relay.Let(passed, self.exprs[node.output], body)
@@ -114,18 +105,11 @@ class _Writer:
             hidden = relay.reshape(expr, relay.where(condition, sizes, sizes), allowzero=True)
             return restated(hidden, result.shape)
 
-        arms = (
-            self._guarded(
-                arm,
-                nest(
-                    layout,
-                    map(as_result, self._results(arm), arm.outputs, node.outputs),
-                    relay.Tuple,
-                ),
-            )
-            for arm in node.regions
-        )
-        return relay.If(condition, *arms)
+        def branch(arm: Graph) -> Expr:
+            results = map(as_result, self._results(arm), arm.outputs, node.outputs)
+            return self._checked(arm, nest(layout, results, relay.Tuple))
+
+        return relay.If(condition, *map(branch, node.regions))
 
     def _expr(self, value: Value) -> Expr:
         if value not in self.exprs:
@@ -136,7 +120,7 @@ class _Writer:
         operands = [self._expr(value) for value in node.inputs]
         layout: Tree = None if len(node.outputs) == 1 else (None,) * len(node.outputs)
         if node.origin:
-            expr, layout = _as_before(node, operands), node.origin.results
+            expr, layout = _original_call(node, operands), node.origin.results
         elif node.op == "if":
             expr = self._if(node, operands[0], layout)
         elif node.op == "call":
@@ -162,11 +146,9 @@ class _Writer:
             self._define(value.shape, functools.partial(relay.shape_of, part, "int64"))
 
     def _define(self, sizes: Iterable[dims.Dim], vector: Callable[[], Expr]) -> None:
-        for index, size in enumerate(sizes):
+        for at, size in enumerate(sizes):
             if dims.is_symbol(size) and size not in self.symbols:
-                self.symbols[size] = functools.cache(
-                    lambda i=index: relay.take(vector(), int64(i), 0)
-                )
+                self.symbols[size] = functools.cache(lambda i=at: relay.take(vector(), int64(i), 0))
 
     def _attribute(self, attr: Any) -> Any:
         if isinstance(attr, tuple):
@@ -180,10 +162,8 @@ class _Writer:
         )
 
 
-def _as_before(node: Node, operands: Sequence[Expr]) -> Expr:
+def _original_call(node: Node, operands: Sequence[Expr]) -> Expr:
     call, attrs = node.origin.expr, node.origin.expr.attrs
-    if is_retyped(node):
-        before = fields(attrs)
-        if changes := declared_dtype(node, {key: plain(item) for key, item in before.items()}):
-            attrs = tvm.ir.make_node(str(attrs).partition("(")[0], **before | changes)
+    if changed := retyped_fields(node, fields):
+        attrs = tvm.ir.make_node(str(attrs).partition("(")[0], **changed)
     return relay.Call(call.op, arguments(node.origin.arguments, operands, relay.Tuple), attrs)

@@ -17,7 +17,7 @@ from ....graph.program import Value
 from ....tvm_ir.version import KNOWS_RESULT_SIZES, tir
 from ..fusion.kernel import Kernel
 from ..fusion.scans import Scan
-from ..fusion.terms import Blockwise, Piece, Product, walk
+from ..fusion.terms import Blockwise, Piece, Product, find
 from ..fusion.tiles import Cpu
 from .attention_loops import AttentionLoops
 from .block_scaled_loops import BlockScaledLoops
@@ -25,7 +25,7 @@ from .code import Code, Routines, load
 from .elementwise_loops import write_rows
 from .points import Emitter
 from .product_loops import ProductLoops
-from .quantized_loops import CodedLoops, IntegerLoops
+from .quantized_loops import DequantizingLoops, IntegerLoops
 from .scan_loops import write_scan
 from .unpacked_loops import UnpackedLoops
 from .window_loops import WindowLoops, reads_windows
@@ -90,7 +90,7 @@ def _write_kernel(
 ) -> None:
     emitter = Emitter(code, cpu, dict(zip(kernel.buffer.sources(), sources)), result)
     for piece in kernel.buffer.pieces:
-        if products := [term for term in walk(piece.term) if isinstance(term, Product)]:
+        if products := find(Product, piece.term):
             _loops_for(piece, products[-1])(emitter, piece, products[-1]).write()
         else:
             write_rows(emitter, piece)
@@ -101,8 +101,8 @@ def _loops_for(piece: Piece, product: Product) -> type[ProductLoops]:
         return AttentionLoops
     if not product.is_packed:
         return UnpackedLoops
-    if product.coding:
-        return CodedLoops
+    if product.encoding:
+        return DequantizingLoops
     if product.dot:
         return IntegerLoops if product.dtype == "int32" else BlockScaledLoops
     return WindowLoops if reads_windows(piece, product) else ProductLoops

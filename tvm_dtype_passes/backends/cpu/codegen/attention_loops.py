@@ -19,9 +19,7 @@ class AttentionLoops(ProductLoops):
 
     def __init__(self, emitter: Emitter, piece: Piece, product: Product) -> None:
         super().__init__(emitter, piece, product)
-        *_, self.scores, self.weights = (
-            term for term in terms.walk(product) if isinstance(term, Blockwise)
-        )
+        *_, self.scores, self.weights = terms.find(Blockwise, product)
         # Keys of minus infinity fill the last vector, so that a softmax has no odd lanes.
         self.keys, lanes = volume(product.depth), emitter.cpu.stride
         if _ignores_minus_infinity(self.weights.operands[0], self.scores):
@@ -88,7 +86,7 @@ class _ScoreLoops(ProductLoops):
 
     def __init__(self, emitter: Emitter, scores: Blockwise, pitch: Expr) -> None:
         piece = Piece(scores.axes, scores.operands[0], Index())
-        (product,) = (term for term in terms.walk(piece.term) if isinstance(term, Product))
+        (product,) = terms.find(Product, piece.term)
         super().__init__(emitter, piece, product)
         self.target_pitch = pitch
 

@@ -83,7 +83,7 @@ def _write_transposed(
         for target in emitter.points(Point(source.coordinates), axes[-1:]):
             width, height = source.lanes, target.lanes
             left, top = source.coordinates[read_axis], target.coordinates[write_axis]
-            tile = code.allocate(compute_dtype(piece.term.dtype), width * height, "square")
+            tile = code.allocate(compute_dtype(piece.term.dtype), width * height, "tile")
             with code.loop(0, height) as row:
                 point = source.at({write_axis: top + row})
                 code.store(tile, row * width, emitter.evaluate(piece.term, point, {}))

@@ -10,7 +10,7 @@ from ....graph.dims import Dim
 from ....graph.signatures import Trait, ops_with
 from ....tvm_ir.version import tir
 from ..fusion import terms
-from ..fusion.terms import Apply, Axes, Gather, Index, Load, Scalar, Shortcut, Term
+from ..fusion.terms import Apply, Axes, CheckedSum, Gather, Index, Load, Scalar, Term
 from ..fusion.tiles import Cpu
 from .code import Code, Expr, any_lane, convert, integer, lanes_of, literal, load, splat
 from .functions import FUNCTIONS
@@ -102,7 +102,7 @@ class Emitter:
     def evaluate(self, root: Term, point: Point, known: Known) -> Expr:
         """Compute a term. A float16 is held as float32, and rounded after each op as in NumPy."""
         values: dict[Term, Expr] = {}
-        shortcuts = [term for term in terms.walk(root, known=known) if isinstance(term, Shortcut)]
+        shortcuts = [term for term in terms.walk(root, known=known) if isinstance(term, CheckedSum)]
         for term in terms.walk(root, known=[*known, *shortcuts]):
             if term in known:
                 value = splat(known[term](point), point.lanes)
@@ -110,8 +110,8 @@ class Emitter:
                 value = self._load(term, point)
             elif isinstance(term, Gather):
                 value = self._gather(term, point)
-            elif isinstance(term, Shortcut):
-                value = self._shortcut(term, point)
+            elif isinstance(term, CheckedSum):
+                value = self._checked_sum(term, point)
             elif isinstance(term, Scalar):
                 value = splat(self._scalar(term), point.lanes)
             else:
@@ -120,7 +120,7 @@ class Emitter:
             values[term] = self.code.let(value)
         return values[root]
 
-    def _shortcut(self, term: Shortcut, point: Point) -> Expr:
+    def _checked_sum(self, term: CheckedSum, point: Point) -> Expr:
         code, lanes, (quick, is_wrong, summand) = self.code, point.lanes, term.operands
         value = self.evaluate(quick, point, {})
         wrong = self.evaluate(is_wrong, point, {quick: lambda _: value})

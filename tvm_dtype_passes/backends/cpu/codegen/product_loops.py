@@ -117,7 +117,7 @@ class ProductLoops:
         code, panels = self.code, self.panel_count
         with self._shared(self.tile_count * panels) as runs:
             workspace = self._workspace()
-            packed = code.variable(integer(-1), "widened")  # the first task of the block at hand
+            packed = code.variable(integer(-1), "packed")  # the first task of the block at hand
             for start, stop in runs:
                 for item, top, bottom, before in self._blocks_between(start, stop):
                     begin = code.let(tir.max(start - before, 0))

@@ -39,15 +39,15 @@ class IntegerLoops(ProductLoops):
         microkernels.add_dot_products(self.code, self.dot, elements, rights, totals)
 
 
-class CodedLoops(ProductLoops):
+class DequantizingLoops(ProductLoops):
     """Multiplies by quantized weights: a few rows in registers, and more by a decoded panel."""
 
     panels_are_cached = True
 
     def __init__(self, emitter: Emitter, piece: Piece, product: Product) -> None:
         super().__init__(emitter, piece, product)
-        assert product.coding
-        self.coding, self.words = product.coding, self.array
+        assert product.encoding
+        self.encoding, self.words = product.encoding, self.array
 
     def _workspace(self) -> Workspace:
         if self.height > FEW_ROWS:
@@ -56,7 +56,7 @@ class CodedLoops(ProductLoops):
         return super()._workspace()
 
     def _multiply(self, tile: Tile, rows: list[Expr], first: Expr, last: Expr) -> None:
-        code, size = self.code, self.coding.block
+        code, size = self.code, self.encoding.block
         start, stop = (code.let(tir.truncdiv(at + size - 1, size)) for at in (first, last))
         words = code.let(super()._panel(tile))
         if len(rows) <= FEW_ROWS:
@@ -71,7 +71,7 @@ class CodedLoops(ProductLoops):
     def _decode_panel(self, words: Expr, start: Expr, stop: Expr) -> None:
         code = self.code
         with code.loop(start, stop) as number:
-            header = code.let(words + number * (self.coding.rows * self.width))
+            header = code.let(words + number * (self.encoding.rows * self.width))
             scales = self._floats(header)
             for depth, _, steps in self._decoded(header, number):
                 for at, step, scale in zip(self.vectors, steps, scales):
@@ -91,7 +91,7 @@ class CodedLoops(ProductLoops):
             corner, own, words, start, stop = map(code.let, (*outside, words, start, stop))
             lefts = [code.let(corner + row * self.pitch) for row in rows]
             with code.loop(start, stop) as number:
-                header = code.let(words + number * (self.coding.rows * self.width))
+                header = code.let(words + number * (self.encoding.rows * self.width))
                 chains = [self._zeros(len(rows)) for _ in range(max(_CHAINS // len(places), 1))]
                 for depth, turn, steps in self._decoded(header, number):
                     at, sums = [left + depth for left in lefts], chains[turn % len(chains)]
@@ -107,16 +107,16 @@ class CodedLoops(ProductLoops):
 
     def _decoded(self, header: Expr, number: Expr) -> Iterator[tuple[Expr, int, list[Expr]]]:
         """Yield each row of a block: its depth, its place in a word, its codes less the zeros."""
-        code, coding, lanes = self.code, self.coding, self.lanes
-        zeros = self._floats(header + self.width) if coding.has_zeros else []
-        with code.loop(0, coding.rows - coding.header) as row:
-            position = code.let(header + (row + coding.header) * self.width)
+        code, encoding, lanes = self.code, self.encoding, self.lanes
+        zeros = self._floats(header + self.width) if encoding.has_zeros else []
+        with code.loop(0, encoding.rows - encoding.header) as row:
+            position = code.let(header + (row + encoding.header) * self.width)
             code.prefetch(self.words, position + _AHEAD, self.width)
             words = [code.let(load(self.words, position + at, lanes)) for at in self.vectors]
-            down = literal(32 - coding.bits, "int32", lanes)
-            for place in range(coding.per_word):
-                up = literal(32 - coding.bits * (place + 1), "int32", lanes)
+            down = literal(32 - encoding.bits, "int32", lanes)
+            for place in range(encoding.per_word):
+                up = literal(32 - encoding.bits * (place + 1), "int32", lanes)
                 steps = [convert((word << up) >> down, "float32") for word in words]
                 steps = [step - zero for step, zero in zip(steps, zeros)] or steps
-                depth = number * coding.block + row * coding.per_word + place
+                depth = number * encoding.block + row * encoding.per_word + place
                 yield depth, place, [code.let(step) for step in steps]

@@ -47,8 +47,7 @@ def _merged(scores: Launch, softmax: Launch, mixing: Launch) -> Launch | None:
         return None
 
     def loads_of(launch: Launch, piece: Piece) -> list[Load]:
-        loads = (term for term in terms.walk(piece.term) if isinstance(term, Load))
-        return [load for load in loads if arrays[load.source] is launch.result]
+        return [x for x in terms.find(Load, piece.term) if arrays[x.source] is launch.result]
 
     # All three must go through the same pairs of a query and a key, in the same order.
     raw, weights = loads_of(scores, middle), loads_of(softmax, last)
@@ -80,9 +79,9 @@ def _blockwise(piece: Piece, changes: Mapping[Any, Term]) -> Blockwise:
 
 
 def _product_of_activations(piece: Piece, arrays: Mapping[object, Value]) -> Product | None:
-    """If it is a plain matrix product. Weights are better read once than for every few rows."""
-    match [term for term in terms.walk(piece.term) if isinstance(term, Product)]:
-        case [Product("float32", depth=[_], coding=None, operands=(_, Load() as b)) as product]:
+    """Find a plain matrix product. Weights are better read once than for every few rows."""
+    match terms.find(Product, piece.term):
+        case [Product("float32", depth=[_], encoding=None, operands=(_, Load() as b)) as product]:
             is_plain = piece.axes[-1][0] == product.column and piece.term.dtype in FLOATS
             is_plain &= product.is_packed
             return product if is_plain and arrays[b.source].constant is None else None
@@ -96,7 +95,7 @@ def _reduces_its_rows(piece: Piece) -> bool:
 
 
 def _ways_to_take_rows(product: Product, piece: Piece) -> dict[Dim, tuple[int, ...]]:
-    """For each number of rows, their axes. Heads that share their keys may count as rows or not."""
+    """Map each number of rows to their axes. Heads that share keys may count as rows or not."""
     ways: dict[Dim, tuple[int, ...]] = {}
     taken: Axes = ()
     for axis, size in piece.axes[-2::-1]:

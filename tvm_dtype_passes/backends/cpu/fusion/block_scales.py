@@ -13,12 +13,11 @@ cut off at `MOST_SHARE`. No few elements can provide it, and one that is not fin
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from .... import dtypes
 from ....graph.builder import constant
 from ....graph.dims import Dim
-from ....graph.program import NARROWED, Program, Value
+from ....graph.program import NARROWED, Node, Program, Value
 from ....graph.signatures import Trait
 from .terms import Axes, Index, Load
 
@@ -39,26 +38,19 @@ _tables: WeakKeyDictionary[Value, dict[object, Value | None]] = WeakKeyDictionar
 
 
 def mark_narrow_products(program: Program) -> None:
-    """Notes on each product whether it may round its operands, as a 16-bit weight shows."""
+    """Note on each product whether it may round its operands, as a 16-bit weight shows."""
     if any(NARROWED in graph.attributes for graph in program.entry_graphs()):
         for node in program.walk():
-            node.has_rounded_operands = node.kind == "product" and any(
-                map(_is_a_half_weight, node.inputs)
-            )
+            operands = node.inputs if node.kind == "product" else []
+            node.has_rounded_operands = any(map(_is_a_half_weight, operands))
 
 
 def _is_a_half_weight(value: Value) -> bool:
-    while value.dtype == "float32" and (node := value.producer):
-        if node.op != "cast" and not node.has(Trait.VIEW):
-            break
-        value = node.inputs[0]
-    return value.dtype in dtypes.HALVES and _is_stored(value)
+    def is_widened(node: Node) -> bool:
+        return node.output.dtype == "float32" and (node.op == "cast" or node.has(Trait.VIEW))
 
-
-def _is_stored(value: Value) -> bool:
-    while (node := value.producer) and node.has(Trait.VIEW):
-        value = node.inputs[0]
-    return value.is_known
+    half = value.traced_back(is_widened)
+    return half.dtype in dtypes.HALVES and half.traced_back(lambda n: n.has(Trait.VIEW)).is_known
 
 
 def suits(rows: Dim, columns: Dim, depth: Dim) -> bool:
@@ -86,23 +78,18 @@ def scales_of(
     None if no row could have the spread that the weights need, as when they are sparse.
     """
     assert isinstance(weights.source, Value) and weights.source.constant is not None
-    known, key = (
-        _tables.setdefault(weights.source, {}),
-        (weights.index, batch, columns, depth, width),
-    )
-    if key not in known:
-        data = np.ascontiguousarray(weights.source.constant).reshape(-1)[weights.index.offset :]
-        axes = (*batch, columns, *depth)
-        strides = [weights.index.step(axis) * data.itemsize for axis, _ in axes]
-        known[key] = _table(as_strided(data, [n for _, n in axes], strides), len(batch), width)
+    known = _tables.setdefault(weights.source, {})
+    if (key := (weights.index, batch, columns, depth, width)) not in known:
+        data = weights.index.view(weights.source.constant, (*batch, columns, *depth))
+        known[key] = _table(data, len(batch), width)
     if (table := known[key]) is None:
         return None
     index = Index.dense(zip([*dict(batch), columns[0], -1], table.shape))
-    return Load("float32", table, Index.of(dict(index.steps) | {-1: 0}))
+    return Load("float32", table, index.with_step(-1, 0))
 
 
 def _table(weights: np.ndarray, stacked: int, width: int) -> Value | None:
-    """weights: with `stacked` axes of a batch, then the columns, and then the depth."""
+    """Tabulate the scales of weights whose axes are a batch, the columns, and the depth."""
     batch, count = weights.shape[:stacked], weights.shape[stacked]
     depth = int(np.prod(weights.shape[stacked + 1 :]))
     panels, blocks, step = -(-count // width), -(-depth // BLOCK), max(_PIECE // depth, width)
@@ -121,7 +108,7 @@ def _table(weights: np.ndarray, stacked: int, width: int) -> Value | None:
 
 
 def _measured(sizes: np.ndarray) -> np.ndarray:
-    """For each column's magnitudes, the scales of its blocks and the spread that it needs."""
+    """Find, from each column's magnitudes, the scales of its blocks and the spread it needs."""
     depth = sizes.shape[1]
     parts = [sizes[:, start : start + BLOCK] for start in range(0, depth, BLOCK)]
     lengths = np.sqrt(np.stack([np.einsum("ij,ij->i", part, part) for part in parts], 1))

@@ -1,4 +1,4 @@
-"""Expansions that let a image keep its channels innermost, as the convolutions want them."""
+"""Expansions that let an image keep its channels innermost, as the convolutions want them."""
 
 import math
 
@@ -10,16 +10,15 @@ from ....lowering.definitions import DEFINITIONS
 
 
 def channel_norm(node: Node, x: Value, gamma: Value, beta: Value) -> Value | list[Value]:
-    """A group or an instance norm. PyTorch exports the first as the second, between reshapes."""
+    """Expand a group or instance norm. PyTorch exports the first as the second, reshaped."""
     attrs, image = node.attrs, x
-    if not attrs["groups"] and x.rank == 3 and x.producer and x.producer.op == "reshape":
-        whole = x.producer.inputs[0]
+    if not attrs["groups"] and x.rank == 3 and (reshaping := x.made_by("reshape")):
+        whole = reshaping.inputs[0]
         if whole.rank > 3 and whole.shape[0] == x.shape[0] and _divides(x.shape[1], whole.shape[1]):
             image = whole
     is_usual = attrs["along"] == (1,) and attrs["axes"] == tuple(range(2, x.rank))
-    if not (
-        is_usual and attrs["scale"] and attrs["center"] and image.rank > 3 and x.dtype == "float32"
-    ):
+    is_affine = attrs["scale"] and attrs["center"]
+    if not (is_usual and is_affine and image.rank > 3 and x.dtype == "float32"):
         return DEFINITIONS[node.op](node, x, gamma, beta)
     (count, channels), groups = image.shape[:2], attrs["groups"] or x.shape[1]
 
@@ -29,7 +28,7 @@ def channel_norm(node: Node, x: Value, gamma: Value, beta: Value) -> Value | lis
         return along(reshape(y, (rows, channels)), [0, 1], image.rank)
 
     def mean(y: Value) -> Value:
-        """Line by line at first, so that threads share the work in any layout."""
+        """Average line by line at first, so that threads share the work in any layout."""
         lines = op.mean(y, axes=(y.rank - 1,), keepdims=True)
         planes = op.mean(lines, axes=tuple(range(2, y.rank - 1)), keepdims=True)
         return op.mean(reshape(planes, (count, groups, channels // groups)), axes=(2,))
@@ -38,9 +37,8 @@ def channel_norm(node: Node, x: Value, gamma: Value, beta: Value) -> Value | lis
     deviations = image - centre
     inverse = per_channel(1 / op.sqrt(mean(deviations * deviations) + attrs["epsilon"]), count)
     # The deviations are computed anew, which costs less than storing them.
-    return reshape(
-        (image - centre) * (inverse * per_channel(gamma, 1)) + per_channel(beta, 1), x.shape
-    )
+    y = (image - centre) * (inverse * per_channel(gamma, 1)) + per_channel(beta, 1)
+    return reshape(y, x.shape)
 
 
 def _divides(part: dims.Dim, whole: dims.Dim) -> bool:
@@ -48,19 +46,17 @@ def _divides(part: dims.Dim, whole: dims.Dim) -> bool:
 
 
 def undone_reshape(node: Node, x: Value) -> Value | list[Value]:
-    """There and back again, which would store the tensor row by row on the way."""
-    if (
-        x.producer
-        and x.producer.op == "reshape"
-        and x.producer.inputs[0].shape == node.output.shape
-    ):
-        return x.producer.inputs[0]
+    """Drop a reshape that undoes another, and would store the tensor row by row on the way."""
+    if (first := x.made_by("reshape")) and first.inputs[0].shape == node.output.shape:
+        return first.inputs[0]
     return repeat(node, [x], [x.dtype])
 
 
 def conv_transpose(node: Node, x: Value, weight: Value) -> Value | list[Value]:
-    """With a stride, each output meets only some taps. One convolution has channels for each
-    such phase, and they are then interleaved. That multiplies none of the zeros in between."""
+    """Write a strided transposed convolution as an ordinary one, with channels for each phase.
+
+    A phase meets only some taps, so none of the zeros in between is multiplied.
+    """
     attrs, (inputs, outputs, *window) = node.attrs, weight.shape
     strides, rank = attrs["strides"], len(window)
     is_plain = attrs["groups"] == 1 and set(attrs["dilation"]) == {1} and math.prod(strides) > 1
@@ -84,9 +80,8 @@ def conv_transpose(node: Node, x: Value, weight: Value) -> Value | list[Value]:
     y = op.conv(x, reshape(kernels, (-1, inputs, *taps)), padding=padding, **ones)
     y.producer.has_rounded_operands = node.has_rounded_operands
     y = reshape(permute(y, [0, *range(2, 2 + rank), 1]), (x.shape[0], *lengths, *strides, outputs))
-    y = permute(
-        y, [0, *(1 + axis + side for axis in range(rank) for side in (0, rank)), y.rank - 1]
-    )
+    interleaved = (1 + axis + side for axis in range(rank) for side in (0, rank))
+    y = permute(y, [0, *interleaved, y.rank - 1])
     y = reshape(y, (x.shape[0], *(n * stride for n, stride in zip(lengths, strides)), outputs))
     y = permute(y, [0, rank + 1, *range(1, rank + 1)])
     for axis, start in enumerate(starts, 2):

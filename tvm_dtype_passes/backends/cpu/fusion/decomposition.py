@@ -6,7 +6,7 @@ from collections.abc import Container
 from ....graph.builder import constant, op
 from ....graph.casts import in_float32
 from ....graph.dims import Shape
-from ....graph.indexing import along, slice_axis
+from ....graph.indexing import along, reshape, scalar, slice_axis
 from ....graph.plan import Plan
 from ....graph.program import Node, Program, Role, Value
 from ....graph.signatures import Trait, ops_with
@@ -19,7 +19,7 @@ from .rules import FLOATS, widens_a_constant
 
 
 def expand(program: Program) -> Program:
-    """Always a new program, since fusion changes its nodes."""
+    """Expand the composite ops. The result is always a new program, since fusion changes it."""
     # These come first, so that their rearranged weights are folded like any others.
     first: dict[Node, Definition] = {}
     for node in program.walk():
@@ -51,19 +51,13 @@ def is_expanded(node: Node) -> bool:
 
 
 def size_vector(sizes: Shape) -> Value:
-    parts = [
-        constant([size], "int64")
-        if isinstance(size, int)
-        else op.reshape(op.size(dim=size, dtype="int64"), shape=(1,))
-        for size in sizes
-    ]
-    return joined(parts, 0)
+    return joined([reshape(scalar(size), (1,)) for size in sizes], 0)
 
 
 def _folded_weights(
     program: Program, constants: Constants, spared: Container[Node]
 ) -> dict[Node, Definition]:
-    """Weights that are computed from constants can then be packed."""
+    """Fold the weights that are computed from constants, so that they can be packed."""
     products = (node for node in program.walk() if node.op in ("matmul", "conv"))
     weights = [node.inputs[1] for node in products if node not in spared]
     return {
@@ -76,38 +70,32 @@ def _folded_weights(
 
 def _is_view(value: Value) -> bool:
     """Whether packing reads a constant's value straight from where it is stored."""
-    while value.producer and value.producer.op in ("transpose", "reshape", "cast"):
-        if value.producer.op == "cast" and value.producer.inputs[0].dtype != "float16":
-            return widens_a_constant(value.producer)
-        value = value.producer.inputs[0]
+    while node := value.made_by("transpose", "reshape", "cast"):
+        if node.op == "cast" and node.inputs[0].dtype != "float16":
+            return widens_a_constant(node)
+        value = node.inputs[0]
     return value.constant is not None
 
 
 def _before_bfloat16(x: Value) -> Value | None:
     """The float32 that `x` is rounded from."""
-    while x.producer and x.producer.op == "barrier":
-        x = x.producer.inputs[0]
-    source = x.producer.inputs[0] if x.producer and x.producer.op == "cast" else None
-    return source if source is not None and source.dtype == "float32" else None
+    rounding = x.traced_back(lambda node: node.op == "barrier").made_by("cast")
+    return rounding.inputs[0] if rounding and rounding.inputs[0].dtype == "float32" else None
 
 
 def _ends_a_round_trip(node: Node) -> bool:
-    is_widening = node.op == "cast" and node.inputs[0].dtype == "bfloat16"
-    return (
-        is_widening
-        and node.output.dtype == "float32"
-        and _before_bfloat16(*node.inputs) is not None
-    )
+    is_widening = node.op == "cast" and [v.dtype for v in node.tensors] == ["bfloat16", "float32"]
+    return is_widening and _before_bfloat16(*node.inputs) is not None
 
 
 def _round_trip(node: Node, x: Value) -> Value:
-    """Our kernels store no bfloat16, but can round to it."""
+    """Round to bfloat16 in float32, since our kernels store no bfloat16."""
     source = _before_bfloat16(x)
     return op.cast(x, dtype="float32") if source is None else op.round_bfloat16(source)
 
 
 def _is_expandable(node: Node) -> bool:
-    x, attrs, values = node.inputs[0], node.attrs, [*node.inputs, *node.outputs]
+    x, attrs, values = node.inputs[0], node.attrs, node.tensors
     if not x.rank or any(value.dtype not in FLOATS or 0 in value.shape for value in values):
         return False
     match node.op:
@@ -130,7 +118,7 @@ def _power(node: Node, x: Value, exponent: Value) -> Value:
 
 
 def _softmax(node: Node, x: Value) -> Value:
-    """With one division for a row. Its sum is at least 1, so the reciprocal loses no range."""
+    """Divide once for each row. Its sum is at least 1, so the reciprocal loses no range."""
     row = {"axes": (node.attrs["axis"],), "keepdims": True}
     largest = op.max(x, **row)
     largest.producer.drops_nan = True  # the sum hands a NaN on to the whole row
@@ -145,9 +133,7 @@ def _along_axis(node: Node, x: Value, vector: Value) -> Value:
 
 def _split(node: Node, x: Value) -> list[Value]:
     axis, starts = node.attrs["axis"], (0, *node.attrs["starts"])
-    return [
-        slice_axis(x, axis, start, part.shape[axis]) for start, part in zip(starts, node.outputs)
-    ]
+    return [slice_axis(x, axis, at, part.shape[axis]) for at, part in zip(starts, node.outputs)]
 
 
 _EXPANSIONS: dict[str, Definition] = {

@@ -1,6 +1,6 @@
 """Takes off what keeps TVM's lowering right, where our kernels compute the op and need none of it.
 
-Both are known by their form and their roles, so they are found in a module that was read too.
+Guards, barriers and float64 sums are known by their form, so they are found in a module too.
 """
 
 from ....graph import dims
@@ -14,15 +14,15 @@ from .rules import FLOATS, has_rule
 
 
 def without_guards(program: Program) -> Program:
+    barriers = filter(_is_barrier_after_our_pool, program.walk())
+    program = Plan(dissolved=set(barriers), keep_storage=True).apply(program)
     plan = Plan(keep_storage=True)
     for node in program.walk():
         source = node.inputs[-1].producer if node.inputs else None
         if source is None:
             continue
-        is_guard = (
-            node.role is Role.GUARD and source.role is Role.LEGALIZED and not source.drops_nan
-        )
-        if is_guard and _is_ours(source):
+        is_guard = node.role is Role.GUARD and source.role is Role.LEGALIZED
+        if is_guard and not source.drops_nan and _is_ours(source):
             plan.replaced[node] = lambda node, is_wrong, right, found: found
         elif node.is_our_cast and node.output.dtype == "float32" and _is_widened_sum(source):
             plan.replaced[node] = _narrow_sum
@@ -30,7 +30,7 @@ def without_guards(program: Program) -> Program:
 
 
 def with_needed_guards(program: Program) -> Program:
-    """A module may not have been through the passes, and its ops mean the same all the same."""
+    """Legalize what is left to TVM, since a module may not have been through the passes."""
 
     def is_at_risk(node: Node) -> bool:
         is_left = node.kind not in ("opaque", "create") and not _is_ours(node)
@@ -45,6 +45,12 @@ def _is_ours(node: Node) -> bool:
     return known.issuperset(defined_symbols(node)) and (has_rule(node) or is_expanded(node))
 
 
+def _is_barrier_after_our_pool(node: Node) -> bool:
+    """Whether it is what `WidenOps` puts between a pool and its guard, for the sake of GPUs."""
+    pool = node.inputs[0].made_by("max_pool", "avg_pool") if node.op == "barrier" else None
+    return pool is not None and _is_ours(pool)
+
+
 def _is_widened_sum(node: Node) -> bool:
     widening = node.inputs[0].producer if node.op in ("sum", "mean") else None
     if widening is None or not widening.is_our_cast or not node.attrs["axes"]:
@@ -54,7 +60,7 @@ def _is_widened_sum(node: Node) -> bool:
 
 
 def _narrow_sum(node: Node, total: Value) -> Value:
-    """Our kernels keep a long total in float64 themselves."""
+    """Sum in float32 again: our kernels keep a long total in float64 themselves."""
     assert total.producer and total.producer.inputs[0].producer
     (x,) = total.producer.inputs[0].producer.inputs
     x = x if x.dtype == "float32" else emit("cast", x, dtype="float32")

@@ -12,7 +12,7 @@ _KINDS = {Blockwise: "attention", Product: "product", Reduce: "reduce"}
 
 
 class Kernel:
-    """Equal kernels, such as those of a model's layers, are compiled once.
+    """A buffer's code. Equal kernels, such as those of a model's layers, are compiled once.
 
     arrays: the dtype and shape of each of the buffer's sources, and then of the result.
     symbols: those that no array has as a dimension, and that so come as a vector of their own.
@@ -66,7 +66,7 @@ class Launch(NamedTuple):
 
     @property
     def arrays(self) -> dict[object, Value]:
-        """For each source of the kernel's loads."""
+        """The input for each source of the kernel's loads."""
         return dict(zip(self.kernel.buffer.sources(), self.inputs))
 
     def uses(self) -> Sequence[Value]:

@@ -86,7 +86,7 @@ def broadcast(lookup: Lookup, value: Value, shape: Shape) -> Term:
 
 
 def stretched(term: Term, own: Mapping[int, Dim], shape: Shape) -> Term:
-    """Where only a run tells whether an axis is broadcast, its `own` size decides on its step."""
+    """Let its `own` size decide on an axis's step, where only a run tells if it is broadcast."""
     doubtful = {axis: size for axis, size in own.items() if size not in (1, shape[axis])}
 
     def change(index: Index) -> Index:

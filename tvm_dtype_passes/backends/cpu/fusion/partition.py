@@ -8,7 +8,6 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from ....graph import dims
 from ....graph.builder import Builder, append
@@ -35,23 +34,23 @@ _MOST_NODES = 96  # in one kernel
 
 
 def fuse(program: Program, cpu: Cpu, call: Call, check: Check, keep: Keep) -> Program:
-    def plan(graph: Graph, known: set[dims.Symbol]) -> Graph:
+    def partition(graph: Graph, known: set[dims.Symbol]) -> Graph:
         known = known | dims.symbols_in([value.shape for value in graph.inputs])
-        planner = _Planner(graph, cpu, keep)
+        partitioner = _Partitioner(graph, cpu, keep)
         for node in graph.nodes:
             if known.issuperset(defined_symbols(node)) and has_rule(node):
-                planner.defer(node)
+                partitioner.defer(node)
                 continue
-            planner.deliver(node.uses())
-            node.regions = [plan(region, known) for region in node.regions]
+            partitioner.deliver(node.uses())
+            node.regions = [partition(region, known) for region in node.regions]
             known.update(defined_symbols(node))
-            planner.steps.append(node)
-        planner.deliver(graph.outputs)
+            partitioner.steps.append(node)
+        partitioner.deliver(graph.outputs)
         with Builder() as builder:
-            _emit(with_attention(planner.steps, graph.outputs), call, check)
+            _emit(with_attention(partitioner.steps, graph.outputs), call, check)
         return dataclasses.replace(graph, nodes=builder.nodes)
 
-    functions = {name: plan(graph, set()) for name, graph in program.functions.items()}
+    functions = {name: partition(graph, set()) for name, graph in program.functions.items()}
     return dataclasses.replace(program, functions=functions)
 
 
@@ -72,7 +71,7 @@ def _emit(steps: Sequence[Node | Launch], call: Call, check: Check) -> None:
             append(step)
 
 
-class _Planner:
+class _Partitioner:
     def __init__(self, graph: Graph, cpu: Cpu, keep: Keep) -> None:
         self.cpu, self.keep = cpu, keep
         self.steps: list[Node | Launch] = []
@@ -218,17 +217,11 @@ def _is_rearranged_constant(buffer: Buffer, inputs: Sequence[Value]) -> bool:
 
 def _rearrange(buffer: Buffer, inputs: Sequence[Value]) -> np.ndarray:
     """Fill a buffer of copies now, and not at each run."""
-
-    def view(array: np.ndarray, index: Index, axes: Axes) -> np.ndarray:
-        strides = [index.step(axis) * array.itemsize for axis, _ in axes]
-        return as_strided(array.reshape(-1)[index.offset :], [size for _, size in axes], strides)
-
     constants = {source: value.constant for source, value in zip(buffer.sources(), inputs)}
     result = np.empty(buffer.shape, buffer.dtype)
     for axes, term, target in buffer.pieces:
         if load := terms.as_load(term):
-            data = np.ascontiguousarray(constants[load.source])
-            view(result, target, axes)[...] = view(data, load.index, axes)
+            target.view(result, axes)[...] = load.index.view(constants[load.source], axes)
         elif isinstance(term, Scalar):
-            view(result, target, axes)[...] = term.number
+            target.view(result, axes)[...] = term.number
     return result

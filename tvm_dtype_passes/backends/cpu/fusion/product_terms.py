@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from ....graph.dims import Dim, Shape
 from ....graph.program import Node, Value
 from . import block_scales, lazy, terms, winograd
 from .lazy import Lazy, Lookup
-from .terms import Apply, Axes, Buffer, Dot, Index, Load, Piece, Product, Reduce, Scalar, Term, cast
+from .terms import Axes, Buffer, Dot, Index, Load, Piece, Product, Reduce, Scalar, Term, cast
 from .terms import coordinate as along
 from .tiles import Cpu
 
@@ -54,7 +53,7 @@ def matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
 def _by_a_parameter(
     node: Node, space: Shape, a: Term, b: Term, depth: Axes, cpu: Cpu
 ) -> Lazy | None:
-    """By a large matrix that is an input, as weights are that are loaded apart from the code."""
+    """Multiply by a large matrix that is an input, as weights are that are loaded at run time."""
     load, column, sizes = terms.as_load(b), len(space) - 1, (depth[0][1], space[-1])
     if not (load and isinstance(load.source, Value) and node.output.dtype != "int32"):
         return None
@@ -72,38 +71,34 @@ def _by_a_parameter(
 
 
 def _in_place(node: Node, space: Shape, a: Term, b: Term, depth: Axes, cpu: Cpu) -> Lazy | None:
-    """A few rows times a matrix whose rows are dense, as a cache of values is, with no packing."""
+    """Multiply a few rows by a matrix with dense rows, such as a cache, with no packing."""
     row, column = len(space) - 2, len(space) - 1
     load, (rows, columns) = terms.as_load(b), space[-2:]
-    if not (
-        load and load.index.step(column) == 1 and load.index.step(-1) and isinstance(columns, int)
-    ):
+    if not (load and isinstance(columns, int)):
         return None
     tile = cpu.tile(terms.estimate(rows), columns)
-    if columns % tile[1]:
+    if columns % tile[1] or load.index.step(column) != 1 or not load.index.step(-1):
         return None
-    panels = dataclasses.replace(
-        load, index=Index.of(dict(load.index.steps) | {column: tile[1]}, load.index.offset)
-    )
+    panels = dataclasses.replace(load, index=load.index.with_step(column, tile[1]))
     product = Product("float32", (row,), column, depth, tile, operands=(cast(a, "float32"), panels))
     return Lazy(space, cast(product, node.output.dtype), product)
 
 
-def coded_matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
-    """By a matrix that `quantized_weights.py` has packed."""
+def quantized_matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
+    """Multiply by a matrix that `quantized_weights.py` has packed."""
     (x, words), space = node.inputs, node.output.shape
     rows, column = tuple(range(x.rank - 1)), x.rank - 1
     a = cast(lazy.rename(lazy.unanchored(lookup, x), [*rows, -1]), "float32")
     b = lazy.rename(lookup(words).term, [-1, column])
     tile = cpu.tile(cpu.plan_for(dims.size(space[:-1])), space[-1])
     panels = _panels(b, (), (column, space[-1]), ((-1, words.shape[0]),), tile[1])
-    depth, coding = ((-1, x.shape[-1]),), node.attrs["coding"]
-    product = Product("float32", rows, column, depth, tile, coding, operands=(a, panels))
+    depth, encoding = ((-1, x.shape[-1]),), node.attrs["encoding"]
+    product = Product("float32", rows, column, depth, tile, encoding, operands=(a, panels))
     return Lazy(space, cast(product, node.output.dtype), product)
 
 
 def conv(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
-    """In the space (batch, group, channel of the group, *positions)."""
+    """Convolve, in the space (batch, group, channel of the group, *positions)."""
     multiply = functools.partial(_product, node, cpu=cpu)
     if winograd.suits(node) and (found := winograd.conv(node, lookup, multiply)):
         return found
@@ -145,7 +140,7 @@ def pool(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     total = Reduce("float32", op, taps, operands=(cast(x, "float32"),))
     result: Term = total
     if node.op == "avg_pool":
-        result = Apply("float32", "divide", operands=(total, _counts(node, order, positions)))
+        result = terms.apply("divide", total, _counts(node, order, positions))
     return _in_layout(Lazy(space, cast(result, node.output.dtype), total), space, order)
 
 
@@ -189,7 +184,6 @@ def _windows(
     shape = tuple(data.shape[axis] for axis in order)
     x = lazy.rename(lazy.unanchored(lookup, data), np.argsort(order).tolist())
     x = cast(x, "float32") if in_place else x
-    x, factor = _less_channel_factor(x) if node.op == "conv" and not in_place else (x, None)
     overhang = node.attrs.get("overhang") or [0] * len(taps)
     padding = [(a, b + extra) for (a, b), extra in zip(node.attrs["padding"], overhang)]
     few = terms.estimate(run) < _FEW_CHANNELS
@@ -207,23 +201,7 @@ def _windows(
     ]
     index = x.index.substitute(dict(enumerate([along(0, shape[0]), channel, *met])))
     bounds = [(at, size) for at, size, pads in zip(met, shape[2:], padding) if pads != (0, 0)]
-    x = dataclasses.replace(x, index=index, bounds=tuple(bounds), fill=fill)
-    if factor is None:
-        return x
-    return Apply(x.dtype, "multiply", operands=(x, terms.substitute(factor, {1: channel})))
-
-
-def _less_channel_factor(x: Term) -> tuple[Term, Term | None]:
-    """Split off a finite factor for each channel, so that the windows need no copy to apply it."""
-    if not (isinstance(x, Apply) and x.op == "multiply" and isinstance(x.operands[0], Load)):
-        return x, None
-    data, factor = x.operands
-    numbers: Any = math.nan
-    if isinstance(factor, Scalar):
-        numbers = factor.number
-    elif isinstance(factor, Load) and dict(factor.index.steps).keys() == {1}:
-        numbers = factor.source.constant if _is_fixed(factor) else math.nan  # type: ignore[union-attr]
-    return (data, factor) if np.isfinite(numbers).all() else (x, None)
+    return dataclasses.replace(x, index=index, bounds=tuple(bounds), fill=fill)
 
 
 def _add(a: Index, b: Index) -> Index:
@@ -254,7 +232,7 @@ def stored_form(tensor: Lazy) -> Load:
 
 
 def _sum_of_products(node: Node, space: Shape, a: Term, b: Term, depth: Axes) -> Lazy:
-    products = Apply("float32", "multiply", operands=(cast(a, "float32"), cast(b, "float32")))
+    products = terms.apply("multiply", cast(a, "float32"), cast(b, "float32"))
     total = Reduce("float32", "add", depth, operands=(products,))
     return Lazy(space, cast(total, node.output.dtype), total)
 
@@ -300,9 +278,8 @@ def _dot(a: Term, b: Term, depth: Dim, cpu: Cpu) -> Dot | None:
         holds = np.can_cast(a.dtype, dot.left) and np.can_cast(b.dtype, dot.right)
         if not (holds and depth % dot.span == 0):
             return False
-        if not _is_fixed(b):  # it is packed in the first operand's dtype
+        if (weights := terms.constant_behind(b)) is None:  # it is packed in the dtype of `a`
             return dot.left == dot.right
-        weights: Any = terms.as_load(b).source.constant  # type: ignore[union-attr]
         return bool(-dot.largest <= weights.min() <= weights.max() <= dot.largest)
 
     return next(filter(suits, cpu.dots), None)
@@ -313,14 +290,13 @@ def _spare(dot: Dot | None) -> int:
 
 
 def _is_fixed(term: Term) -> bool:
-    load = terms.as_load(term)
-    return bool(load and isinstance(load.source, Value) and load.source.constant is not None)
+    return terms.constant_behind(term) is not None
 
 
 def _panels(
     b: Term, batch: Axes, columns: tuple[int, Dim], depth: Axes, width: int, span: int = 1
 ) -> Load:
-    """`b` as strips of `width` columns, each of which a product reads from start to end."""
+    """Pack `b` into strips of `width` columns, each of which a product reads from start to end."""
     column, size = columns
     step: Axes = ((_IN_STEP, span),) if span > 1 else ()
     if step:
@@ -329,13 +305,8 @@ def _panels(
         b = terms.substitute(b, places | {last: _add(along(last, count, span), along(*step[0]))})
         depth = (*depth[:-1], (last, count))
     whole, rest = dims.normal(size // width), dims.normal(size % width)
-    layout = (
-        *batch,
-        (column, dims.normal((size + width - 1) // width)),
-        *depth,
-        (_LANE, width),
-        *step,
-    )
+    panels = column, dims.normal((size + width - 1) // width)
+    layout = (*batch, panels, *depth, (_LANE, width), *step)
     index = Index.dense(layout)
     same = {axis: along(axis, extent) for axis, extent in (*batch, *depth, *step)}
 

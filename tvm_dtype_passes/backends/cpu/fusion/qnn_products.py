@@ -22,7 +22,7 @@ def suits(node: Node) -> bool:
 def in_int16(
     node: Node, x: Value, weight: Value, zero: Value, weight_zero: Value, *_: Value
 ) -> Value:
-    """The scales only say what the result means."""
+    """Subtract the zero points and multiply. The scales only say what the result means."""
     attrs, layouts = node.attrs, _layouts(node) if node.op == _CONV else ()
     channels = [layouts[1][0] if layouts else 0][: weight_zero.rank]
     x = cast(x, "int16") - cast(reshape(zero, ()), "int16")
@@ -41,7 +41,7 @@ def _are_small(*zeros: Value) -> bool:
 
 
 def _layouts(node: Node) -> tuple[tuple[int, ...], ...]:
-    """Empty if an axis is split."""
+    """The transpositions to our layouts, or none if an axis is split."""
     data, weight = node.attrs["data_layout"], node.attrs["kernel_layout"]
     pairs = (data, "NCHW"), (weight, "OIHW"), (node.attrs["out_layout"] or data, "NCHW")
     if any(sorted(layout) != sorted(usual) for layout, usual in pairs):

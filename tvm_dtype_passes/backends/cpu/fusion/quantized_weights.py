@@ -20,7 +20,7 @@ from ....lowering.definitions import Definition
 from ....reference.constants import Constants
 from ....reference.kernels import KERNELS
 from .rules import has_rule
-from .terms import Coding
+from .terms import Encoding
 
 _LONGEST_BLOCK = 128  # a depth is padded to whole blocks, and shared out in them
 _SHORTEST_BLOCK = 8  # with fewer, the scales would take as much memory as float16 weights
@@ -59,21 +59,20 @@ def _replacement(node: Node, constants: Constants) -> Definition | None:
         return _scaled_conv(weight, (node.attrs["layouts"] or [(0,)] * 3)[1][0])
     if node.inputs[1].rank != 2:
         return None
-    return _coded_matmul(
-        _Quantized(*(x.T for x in weight)) if node.attrs["transpose_b"] else weight
-    )
+    matrices = (x.T if node.attrs["transpose_b"] else x for x in weight)
+    return _quantized_matmul(_Quantized(*matrices))
 
 
 def _of_bytes(weights: np.ndarray) -> Definition | None:
-    """Both operands go back to 8 bits. The first's zero point is taken off the sums instead."""
+    """Narrow both operands to bytes, and take the first's zero point off the sums instead."""
     if weights.ndim != 2 or dtypes.overflows(weights, "int8").any():
         return None
     stored = constant(weights, "int8")
 
     def multiply(node: Node, x: Value, _: Value) -> Value:
         codes, zero = _as_byte(x), None
-        if x.producer and x.producer.op == "subtract" and x.dtype in ("int16", "int32"):
-            first, second = map(_as_byte, x.producer.inputs)
+        if (shift := x.made_by("subtract")) and x.dtype in ("int16", "int32"):
+            first, second = map(_as_byte, shift.inputs)
             if first is not None and second is not None and first.shape == x.shape:
                 codes, zero = (first, second) if dims.size(second.shape) == 1 else (None, None)
         (sums,) = repeat(node, [x if codes is None else codes, stored], ["int32"])
@@ -86,11 +85,11 @@ def _of_bytes(weights: np.ndarray) -> Definition | None:
 
 
 def _as_byte(x: Value) -> Value | None:
-    """`x`, if it is a small constant, or else the bytes that it is a cast of."""
+    """Find the bytes that `x` is a cast of. A small constant stands for itself."""
     if x.constant is not None:
         return x if -256 < x.constant.min() <= x.constant.max() < 256 else None
-    is_widened = x.producer and x.producer.op == "cast" and x.dtype in ("int16", "int32")
-    source = x.producer.inputs[0] if x.producer and is_widened else x
+    widening = x.made_by("cast") if x.dtype in ("int16", "int32") else None
+    source = widening.inputs[0] if widening else x
     return source if source.dtype in ("int8", "uint8") else None
 
 
@@ -100,7 +99,7 @@ def _quantized(value: Value, constants: Constants) -> _Quantized | None:
         views += [node] if node.op != "cast" else []
         value = node.inputs[0]
         held_in.add(value.dtype)
-    operands = _dequantized(node, constants) if node and dtypes.is_float(value.dtype) else None
+    operands = _dequantized(node, constants) if node and value.is_float else None
     if operands is None or operands[0].dtype.name not in ("int8", "uint8"):
         return None
     codes, (zeros, scales) = operands[0], (dtypes.convert(x, "float32") for x in operands[1:])
@@ -135,16 +134,15 @@ def _dequantized(node: Node, constants: Constants) -> list[np.ndarray] | None:
     if node.op != "multiply":
         return None
     (steps, scale), zero = node.inputs, constant(0, "float32")
-    if steps.producer and steps.producer.op == "subtract":
-        steps, zero = steps.producer.inputs
-    source = steps.producer.inputs[0] if steps.producer and steps.producer.op == "cast" else None
-    if source is None or source.dtype not in dtypes.INTEGERS:
+    if shift := steps.made_by("subtract"):
+        steps, zero = shift.inputs
+    if not (widening := steps.made_by("cast")) or widening.inputs[0].dtype not in dtypes.INTEGERS:
         return None
-    return [constants[value] for value in (source, zero, scale)]
+    return [constants[value] for value in (*widening.inputs, zero, scale)]
 
 
 def _scaled_conv(weight: _Quantized, outputs: int) -> Definition | None:
-    """A scale for each channel of the result can wait until the sums are done."""
+    """Convolve with the integers, and scale each channel of the sums afterwards."""
     scales = np.moveaxis(weight.scales, outputs, 0).reshape(weight.scales.shape[outputs], -1)
     steps = weight.codes - weight.zeros
     fitting = (x for x in (steps.astype("int8"), steps.astype("int16")) if (x == steps).all())
@@ -161,7 +159,7 @@ def _scaled_conv(weight: _Quantized, outputs: int) -> Definition | None:
     return convolve
 
 
-def _coded_matmul(weight: _Quantized) -> Definition | None:
+def _quantized_matmul(weight: _Quantized) -> Definition | None:
     depth = len(weight.codes)
     differs = (weight.scales[1:] != weight.scales[:-1]) | (weight.zeros[1:] != weight.zeros[:-1])
     starts = np.flatnonzero(differs.any(axis=1)) + 1
@@ -170,32 +168,32 @@ def _coded_matmul(weight: _Quantized) -> Definition | None:
         block = math.gcd(block, depth)
     if block < _SHORTEST_BLOCK:
         return None
-    words, coding = _words(weight.codes, weight.zeros[::block], weight.scales[::block], block)
-    return functools.partial(_emit_coded, constant(words), coding)
+    words, encoding = _words(weight.codes, weight.zeros[::block], weight.scales[::block], block)
+    return functools.partial(_emit_quantized, constant(words), encoding)
 
 
 def _words(
     codes: np.ndarray, zeros: np.ndarray, scales: np.ndarray, block: int
-) -> tuple[np.ndarray, Coding]:
-    """The matrix of int32 that `Coding` describes."""
+) -> tuple[np.ndarray, Encoding]:
+    """The matrix of int32 that `Encoding` describes."""
     low, high = int(codes.min()), int(codes.max())
     bits = 4 if high - low < 16 else 8
     half, first = 2 ** (bits - 1), float(zeros.flat[0])
     is_centered = first.is_integer() and high - half < first <= low + half
-    coding = Coding(bits, block, has_zeros=not (is_centered and (zeros == first).all()))
-    middle = low + half if coding.has_zeros else int(first)
+    encoding = Encoding(bits, block, has_zeros=not (is_centered and (zeros == first).all()))
+    middle = low + half if encoding.has_zeros else int(first)
     fields = np.zeros((len(scales) * block, codes.shape[1]), "uint8")
     fields[: len(codes)] = (codes.view("uint8") - np.uint8(middle % 256)) & (2**bits - 1)
-    packed = np.zeros((len(fields) // coding.per_word, codes.shape[1]), "uint32")
-    for place in range(coding.per_word):
-        packed |= fields[place :: coding.per_word].astype("uint32") << (bits * place)
-    header = [scales, zeros - np.float32(middle)][: coding.header]
+    packed = np.zeros((len(fields) // encoding.per_word, codes.shape[1]), "uint32")
+    for place in range(encoding.per_word):
+        packed |= fields[place :: encoding.per_word].astype("uint32") << (bits * place)
+    header = [scales, zeros - np.float32(middle)][: encoding.header]
     parts = np.stack(header, 1).view("uint32"), packed.reshape(len(scales), -1, codes.shape[1])
-    return np.concatenate(parts, 1).reshape(-1, codes.shape[1]).view("int32"), coding
+    return np.concatenate(parts, 1).reshape(-1, codes.shape[1]).view("int32"), encoding
 
 
-def _emit_coded(words: Value, coding: Coding, node: Node, x: Value, _: Value) -> Value:
-    if missing := -node.inputs[1].shape[node.attrs["transpose_b"]] % coding.block:
+def _emit_quantized(words: Value, encoding: Encoding, node: Node, x: Value, _: Value) -> Value:
+    if missing := -node.inputs[1].shape[node.attrs["transpose_b"]] % encoding.block:
         x = op.pad(x, 0, widths=(*[(0, 0)] * (x.rank - 1), (0, missing)))
     result = Value(node.output.dtype, node.output.shape)
-    return append(Node("coded_matmul", [x, words], [result], {"coding": coding}))[0]
+    return append(Node("quantized_matmul", [x, words], [result], {"encoding": encoding}))[0]

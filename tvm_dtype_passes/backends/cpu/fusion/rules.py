@@ -14,22 +14,23 @@ from .terms import Apply, Gather, Index, Load, Reduce, Scalar, Term, cast, coord
 from .tiles import Cpu
 
 FLOATS = ("float16", "float32")
-DTYPES = (*FLOATS, "bool", "int8", "uint8", "int16", "int32")
+_INTEGERS = ("int8", "uint8", "int16", "int32")
+DTYPES = (*FLOATS, "bool", *_INTEGERS)
 _ON_NUMBERS = (
-    "add",
-    "subtract",
-    "multiply",
-    "maximum",
-    "minimum",
-    "clip",
-    "relu",
+    *("add", "subtract", "multiply", "maximum", "minimum", "clip", "relu"),
     *ops_with(Trait.COMPARISON),
 )
 _ON_FLOATS = (
     *("divide", "negative", "abs", "floor", "ceil", "round", "sqrt", "rsqrt"),
     *("exp", "log", "erf", "tanh", "sigmoid", "round_bfloat16", *ops_with(Trait.TEST)),
 )
-_ON_TRUTHS = ("logical_not", "logical_and", "logical_or", "logical_xor")
+# The dtypes of the data that each elementwise op takes.
+_ELEMENTWISE = {
+    **dict.fromkeys(_ON_NUMBERS, (*FLOATS, *_INTEGERS)),
+    **dict.fromkeys(_ON_FLOATS, FLOATS),
+    **dict.fromkeys(["logical_not", "logical_and", "logical_or", "logical_xor"], ("bool",)),
+    **dict.fromkeys(["cast", "where"], DTYPES),
+}
 _REDUCTIONS = {"sum": "add", "mean": "add", "max": "maximum", "min": "minimum"}
 _RESHAPES = ("reshape", "squeeze", "expand_dims")
 _Part = tuple[Term, Shape, Shape]  # with its sizes and its corner
@@ -37,7 +38,7 @@ MOST_PARTS = 32  # of a concatenation, which has a loop nest for each
 
 
 def has_rule(node: Node) -> bool:
-    values = [*node.inputs, *node.outputs]
+    values = node.tensors
     if node.op == "take":
         return _is_fixed_take(node)
     if widens_a_constant(node):
@@ -45,13 +46,9 @@ def has_rule(node: Node) -> bool:
     if node.op not in RULES or any(v.dtype not in DTYPES or 0 in v.shape for v in values):
         return False
     data, result, attrs = node.inputs[0], node.output, node.attrs
-    if RULES[node.op] is _elementwise or node.op == "broadcast_to":
-        kinds = {value.dtype for value in node.inputs[node.op == "where" :]}
-        allowed = (
-            FLOATS if node.op in _ON_FLOATS else ("bool",) if node.op in _ON_TRUTHS else DTYPES
-        )
-        suits = kinds <= set(allowed) and not (node.op in _ON_NUMBERS and "bool" in kinds)
-        return suits and len(kinds) == 1
+    if node.op in _ELEMENTWISE:
+        found = {value.dtype for value in node.inputs[node.op == "where" :]}
+        return len(found) == 1 and found.issubset(_ELEMENTWISE[node.op])
     match node.op:
         case "matmul" | "conv":
             floats = all(value.dtype in FLOATS for value in values)
@@ -66,10 +63,8 @@ def has_rule(node: Node) -> bool:
         case "pad":
             widths = [width for pair in attrs["widths"] for width in pair]
             grows = dims.is_static(widths) and min(widths, default=0) >= 0
-            fill = node.inputs[1]
-            return (
-                attrs["mode"] == "constant" and grows and (fill.dtype, fill.rank) == (data.dtype, 0)
-            )
+            has_fill = (node.inputs[1].dtype, node.inputs[1].rank) == (data.dtype, 0)
+            return attrs["mode"] == "constant" and grows and has_fill
         case "concat":
             axis = attrs["axis"]
             others = {(*v.shape[:axis], *v.shape[axis + 1 :]) for v in values}
@@ -80,14 +75,14 @@ def has_rule(node: Node) -> bool:
 
 
 def widens_a_constant(node: Node) -> bool:
-    """From bfloat16, which kernels take only as bits, and so only of a constant."""
+    """Whether it widens a bfloat16 constant, which kernels can take as bits."""
     if node.op != "cast" or (node.inputs[0].dtype, node.output.dtype) != ("bfloat16", "float32"):
         return False
     return node.inputs[0].constant is not None and node.inputs[0].constant.size > 1
 
 
 def _is_fixed_take(node: Node) -> bool:
-    """As in a resize."""
+    """Whether it takes at constant indices, as a resize does."""
     (x, indices), axis = node.inputs, node.attrs["axis"]
     is_fixed = axis is not None and isinstance(x.shape[axis], int) and x.shape[axis] < 2**31
     suits = x.dtype in DTYPES and 0 not in (*x.shape, *indices.shape)
@@ -126,25 +121,17 @@ def _elementwise(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
 
 def _is_less_its_maximum(term: Term) -> bool:
     match term:
-        case Apply(
-            op="subtract",
-            operands=(x, Reduce(op="maximum" | "maximum_dropping_nan", operands=(among,))),
-        ):
-            return x is among
+        case Apply(op="subtract", operands=(x, Reduce(op=reduction, operands=(among,)))):
+            return x is among and reduction.startswith("maximum")
     return False
 
 
 def _stretches_along_its_reduction(value: Value, found: Lazy, shape: Shape) -> bool:
-    """As a row's mean does when it is subtracted from the row."""
-    if (
-        not isinstance(found.anchor, tuple)
-        or found.space != value.shape
-        or value.rank != len(shape)
-    ):
+    """Whether it is broadcast only along the axes that it reduced, as a row's mean is."""
+    reduced = found.anchor
+    if not isinstance(reduced, tuple) or found.space != value.shape or value.rank != len(shape):
         return False
-    return all(
-        pair in found.anchor for pair, own in zip(enumerate(shape), value.shape) if pair[1] != own
-    )
+    return all(pair in reduced for pair in enumerate(shape) if pair[1] != value.shape[pair[0]])
 
 
 def _reduction(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
@@ -156,9 +143,7 @@ def _reduction(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     name = _REDUCTIONS[node.op] + "_dropping_nan" * node.drops_nan
     result: Term = Reduce("float32", name, axes, operands=(cast(x.term, "float32"),))
     if node.op == "mean":
-        result = Apply(
-            "float32", "divide", operands=(result, Scalar("float32", terms.volume(axes)))
-        )
+        result = terms.apply("divide", result, Scalar("float32", terms.volume(axes)))
     space = tuple(1 if pair in axes else pair[1] for pair in enumerate(value.shape))
     return Lazy(space, cast(result, node.output.dtype), axes)
 
@@ -198,9 +183,8 @@ def _take(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     # What each axis of the operand becomes.
     new = [[a + (indices.rank - 1) * (a > axis)] for a in range(value.rank)]
     new[axis] = list(range(axis, axis + indices.rank))
-    places = {
-        a: Index() if a == axis else coordinate(new[a][0], n) for a, n in enumerate(value.shape)
-    }
+    places = {a: coordinate(new[a][0], n) for a, n in enumerate(value.shape) if a != axis}
+    places[axis] = Index()
     operands = terms.substitute(x, places), lazy.rename(lazy.row_major(rows).term, new[axis])
     term = Gather(x.dtype, x.index.step(axis), operands=operands)
     order = [a for old, _ in terms.memory_order(x, tuple(enumerate(value.shape))) for a in new[old]]
@@ -228,7 +212,7 @@ def _pad(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
 
 
 def _assembled(shape: Shape, parts: list[_Part], like: _Part) -> Lazy:
-    """In the order of the part `like`, if that has a say about every axis that matters."""
+    """Assemble the parts in the memory order of `like`, if that has every axis that matters."""
     term, sizes, _ = like
     axes = tuple(enumerate(sizes))
     if all(size != 1 or full == 1 for size, full in zip(sizes, shape)):
@@ -237,7 +221,7 @@ def _assembled(shape: Shape, parts: list[_Part], like: _Part) -> Lazy:
 
 
 RULES: dict[str, Callable[[Node, Lookup, Cpu], Lazy]] = {
-    **dict.fromkeys([*_ON_NUMBERS, *_ON_FLOATS, *_ON_TRUTHS, "cast", "where"], _elementwise),
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(_RESHAPES, _reshape),
     "transpose": _transpose,
@@ -247,7 +231,7 @@ RULES: dict[str, Callable[[Node, Lookup, Cpu], Lazy]] = {
     "concat": _concat,
     "pad": _pad,
     "matmul": product_terms.matmul,
-    "coded_matmul": product_terms.coded_matmul,
+    "quantized_matmul": product_terms.quantized_matmul,
     "conv": product_terms.conv,
     "max_pool": product_terms.pool,
     "avg_pool": product_terms.pool,

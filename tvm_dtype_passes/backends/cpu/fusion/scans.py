@@ -4,6 +4,7 @@ As a recursive function, a loop costs the VM a dozen calls a step, and its weigh
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from .kernel import Launch
 
 
 class Scan(NamedTuple):
-    """A step takes its `state`, and a row of each of the arrays that are `sliced`.
+    """A loop whose step takes its `state`, and a row of each of the arrays that are `sliced`.
 
     state, sliced, shared: for each input of the step, the position of its operand in the call.
     results: the next state, and then what is collected. All end up in one flat array.
@@ -34,16 +35,11 @@ class Scan(NamedTuple):
     results: list[Value]
 
     def key(self, operands: Iterable[Value]) -> Hashable:
-        """The same for scans that have the same code, as those of a model's layers do."""
+        """A key that scans with the same code share, as those of a model's layers do."""
         numbers = {v: n for n, v in enumerate([*operands, *(x.result for x in self.launches)])}
         launches = tuple((x.kernel, *map(numbers.get, x.inputs)) for x in self.launches)
-        return (
-            self.count,
-            len(self.state),
-            len(self.sliced),
-            launches,
-            *map(numbers.get, self.results),
-        )
+        results = tuple(map(numbers.get, self.results))
+        return self.count, len(self.state), len(self.sliced), launches, results
 
     @property
     def sizes(self) -> list[Dim]:
@@ -65,9 +61,7 @@ def with_scans(program: Program, fuse: Fuse, call: Call) -> Program:
         for node in (node for node in graph.walk() if node.op == "call"):
             callee = program.functions[node.attrs["function"]]
             if callee is not graph and (scan := _as_a_scan(node, callee, constants, fuse)):
-                plan.replaced[node] = lambda node, *given, scan=scan: _results(
-                    node, scan, call(scan, given)
-                )
+                plan.replaced[node] = functools.partial(_scanned, scan, call)
     result = plan.apply(program)
     used = {name for entry in program.entries for name in result.only(entry).functions}
     functions = {n: g for n, g in result.functions.items() if n in used or g.carried is None}
@@ -77,22 +71,16 @@ def with_scans(program: Program, fuse: Fuse, call: Call) -> Program:
 def _count(value: Value) -> Dim | None:
     if value.constant is not None:
         return int(value.constant)
-    return value.producer.attrs["dim"] if value.producer and value.producer.op == "size" else None
+    return size.attrs["dim"] if (size := value.made_by("size")) else None
 
 
 def _as_a_scan(call: Node, callee: Graph, constants: Constants, fuse: Fuse) -> Scan | None:
     choice, carried = callee.nodes[-1] if callee.nodes else call, callee.carried
-    if (
-        carried is None
-        or choice.outputs != callee.outputs
-        or (count := _count(call.inputs[1])) is None
-    ):
+    count = None if carried is None else _count(call.inputs[1])
+    if carried is None or count is None or choice.outputs != callee.outputs:
         return None
-    once, index, known = (
-        choice.regions[0],
-        callee.inputs[0],
-        dims.symbols_in([v.shape for v in call.inputs]),
-    )
+    once, index = choice.regions[0], callee.inputs[0]
+    known = dims.symbols_in([value.shape for value in call.inputs])
     new: dict[Value, Value] = {}
     state: dict[Value, int] = {}
     sliced: dict[Value, int] = {}
@@ -116,9 +104,7 @@ def _as_a_scan(call: Node, callee: Graph, constants: Constants, fuse: Fuse) -> S
                 new[node.output] = Value(node.output.dtype, operands[0].shape[1:])
                 sliced[new[node.output]] = shared[operands[0]]
             elif all(v in new or v.constant is not None for v in node.inputs) and not node.regions:
-                new.update(
-                    zip(node.outputs, repeat(node, operands, [v.dtype for v in node.outputs]))
-                )
+                new |= zip(node.outputs, repeat(node, operands, [v.dtype for v in node.outputs]))
             else:
                 return None
     results = [new.get(value, value) for value in once.outputs[1:]]
@@ -132,19 +118,17 @@ def _as_a_scan(call: Node, callee: Graph, constants: Constants, fuse: Fuse) -> S
     if not {launch.result for launch in launches}.issuperset(results):
         return None
     read = {value for launch in launches for value in launch.inputs}
-    return Scan(
-        count, state, sliced, {v: at for v, at in shared.items() if v in read}, launches, results
-    )
+    shared = {value: position for value, position in shared.items() if value in read}
+    return Scan(count, state, sliced, shared, launches, results)
 
 
-def _results(call: Node, scan: Scan, flat: Value) -> list[Value]:
-    starts = itertools.accumulate(scan.sizes, initial=0)
+def _scanned(scan: Scan, emit: Call, call: Node, *operands: Value) -> list[Value]:
+    """Call the scan, and cut its flat array into the loop's results."""
+    flat, starts = emit(scan, operands), itertools.accumulate(scan.sizes, initial=0)
     shapes = [value.shape for value in scan.state]
     shapes += [(scan.count, *v.shape[1:]) for v in call.outputs[1 + len(shapes) :]]
     # What follows may know a size by the symbol that the call gave it.
-    pairs = (
-        pair for value, shape in zip(call.outputs[1:], shapes) for pair in zip(value.shape, shape)
-    )
+    pairs = (pair for v, shape in zip(call.outputs[1:], shapes) for pair in zip(v.shape, shape))
     if named := {old: size for old, size in pairs if old != size}:
         op.bind(size_vector(tuple(named.values())), symbols=tuple(named))
     parts = (slice_axis(flat, 0, start, size) for start, size in zip(starts, scan.sizes))

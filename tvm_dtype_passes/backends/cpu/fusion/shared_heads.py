@@ -44,23 +44,19 @@ def _shared(value: Value) -> tuple[Value, list[Node]] | None:
     steps: list[Node] = []
     while value.producer and (operand := _tensor_operand(value.producer)) is not None:
         steps, value = [value.producer, *steps], operand
-    if value.rank < 3 or not value.producer or value.producer.op != "reshape":
+    merging = value.made_by("reshape") if value.rank >= 3 else None
+    copying = merging.inputs[0].made_by("broadcast_to") if merging else None
+    if not copying or copying.output.rank != value.rank + 1:
         return None
-    copies = value.producer.inputs[0]
-    if copies.rank != value.rank + 1 or not copies.producer or copies.producer.op != "broadcast_to":
+    (*batch, groups, heads, rows, columns), shared = copying.output.shape, copying.inputs[0]
+    if not isinstance(count := groups * heads, int) or not count:
         return None
-    (*batch, groups, heads, rows, columns), shared = copies.shape, copies.producer.inputs[0]
-    is_repeated = (
-        isinstance(groups * heads, int)
-        and groups * heads > 0
-        and shared.shape == (*batch, groups, 1, rows, columns)
-        and value.shape == (*batch, groups * heads, rows, columns)
-    )
-    return (shared, steps) if is_repeated else None
+    expected = (*batch, groups, 1, rows, columns), (*batch, count, rows, columns)
+    return (shared, steps) if (shared.shape, value.shape) == expected else None
 
 
 def _tensor_operand(node: Node) -> Value | None:
-    """Of a node that treats every head alike: a transposition of each, or an op with numbers."""
+    """The operand of a node that treats all heads alike: it transposes each, or has scalars."""
     if node.op == "transpose":
         stack = range(node.output.rank - 2)
         return node.inputs[0] if list(node.attrs["axes"][:-2]) == list(stack) else None

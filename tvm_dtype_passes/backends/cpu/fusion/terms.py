@@ -9,13 +9,18 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from ....graph import dims
 from ....graph.dims import Dim, Shape
 from ....graph.program import Value
 
 Axes: TypeAlias = tuple[tuple[int, Dim], ...]  # each with its size, the outermost first
+
+T = TypeVar("T")
 
 _NARROW = ("float16", "bfloat16", "int8", "int16")
 
@@ -42,6 +47,15 @@ class Index(NamedTuple):
 
     def step(self, axis: int | None) -> Dim:
         return next((step for found, step in self.steps if found == axis), 0)
+
+    def with_step(self, axis: int, step: Dim) -> Index:
+        return Index.of(dict(self.steps) | {axis: step}, self.offset)
+
+    def view(self, array: Any, axes: Axes) -> np.ndarray:
+        """View the elements of an array that the index reaches along these axes."""
+        flat = np.ravel(array)[self.offset :]
+        strides = [self.step(axis) * flat.itemsize for axis, _ in axes]
+        return as_strided(flat, [size for _, size in axes], strides)
 
     def substitute(self, coordinates: Mapping[int, Index]) -> Index:
         """The index in another space, given each old coordinate in terms of the new ones."""
@@ -73,15 +87,14 @@ def coordinate(axis: int, size: Dim, step: Dim = 1, offset: Dim = 0) -> Index:
 
 
 def merge_axes(axes: Axes, indexes: Iterable[Index]) -> Axes:
-    """Fewer and longer loops: an axis takes over the one outside it where no index can tell."""
+    """Coalesce loops: an axis takes over the one outside it where no index can tell."""
     indexes = list(indexes)
     merged: list[tuple[int, Dim]] = []
     for axis, size in axes:
         if size == 1:
             continue
-        if merged and all(
-            i.step(merged[-1][0]) == dims.normal(i.step(axis) * size) for i in indexes
-        ):
+        spans = (dims.normal(index.step(axis) * size) for index in indexes)
+        if merged and all(i.step(merged[-1][0]) == span for i, span in zip(indexes, spans)):
             size = dims.normal(size * merged.pop()[1])
         merged.append((axis, size))
     return tuple(merged)
@@ -124,7 +137,7 @@ class Apply(Term):
 
 @dataclass(frozen=True, eq=False)
 class Gather(Term):
-    """Its first operand, a load, as many times `step` further on as its second operand says."""
+    """A load, its first operand, moved on by `step` times its second operand."""
 
     step: Dim
 
@@ -136,8 +149,9 @@ class Reduce(Term):
 
 
 @dataclass(frozen=True, eq=False)
-class Shortcut(Term):
-    """The sum of its third operand over `axes`, which its first is, unless its second is true."""
+class CheckedSum(Term):
+    """A quick result with a fallback. Its operands are that result, whether it is wrong, and the
+    term to add up over `axes` instead."""
 
     axes: Axes
 
@@ -164,7 +178,7 @@ class Dot(NamedTuple):
         return 2 if self.left == "int16" else 4
 
 
-class Coding(NamedTuple):
+class Encoding(NamedTuple):
     """How quantized weights lie in rows of int32.
 
     Each `block` of the depth has a row of float32 scales, perhaps one of float32 zero points, and
@@ -203,7 +217,7 @@ class Product(Term):
     column: int
     depth: Axes
     tile: tuple[int, int]
-    coding: Coding | None = None  # of the panels, if they are quantized
+    encoding: Encoding | None = None  # of the panels, if they are quantized
     dot: Dot | None = None
     is_packed: bool = True  # or else the second operand is a plain matrix, for the kernel to pack
     batch_shares_rows: bool = False  # all its items compute a row from the same memory
@@ -214,7 +228,7 @@ class Product(Term):
 
 @dataclass(frozen=True, eq=False)
 class Blockwise(Term):
-    """Its operand, in a space of its own, of which a product needs a block of rows at a time."""
+    """A term in a space of its own, of which a product needs a block of rows at a time."""
 
     axes: Axes
 
@@ -258,6 +272,11 @@ def walk(*roots: Term, known: Iterable[Term] = ()) -> list[Term]:
     return list(found)
 
 
+def find(kind: type[T], term: Term) -> list[T]:
+    """The terms of one kind within a term."""
+    return [part for part in walk(term) if isinstance(part, kind)]
+
+
 def indexes(terms: Iterable[Term]) -> list[Index]:
     loads = [term for term in terms if isinstance(term, Load)]
     return [index for load in loads for index in (load.index, *(i for i, _ in load.bounds))]
@@ -273,12 +292,16 @@ def replace(root: Term, changes: Mapping[Any, Term]) -> Term:
 
 def reindex(root: Term, change: Callable[[Index], Index]) -> Term:
     """A term without sums or bounds, with each of its indexes changed."""
-    loads = (term for term in walk(root) if isinstance(term, Load))
+    loads = find(Load, root)
     return replace(root, {x: dataclasses.replace(x, index=change(x.index)) for x in loads})
 
 
 def substitute(root: Term, coordinates: Mapping[int, Index]) -> Term:
     return reindex(root, lambda index: index.substitute(coordinates))
+
+
+def apply(op: str, *operands: Term) -> Term:
+    return Apply(operands[0].dtype, op, operands=operands)
 
 
 def cast(term: Term, dtype: str) -> Term:
@@ -292,11 +315,16 @@ def as_load(term: Term) -> Load | None:
     return term if isinstance(term, Load) else None
 
 
+def constant_behind(term: Term) -> np.ndarray | None:
+    """The constant array that a term is a load from, if it is one."""
+    load = as_load(term)
+    return load.source.constant if load and isinstance(load.source, Value) else None
+
+
 def memory_order(term: Term, axes: Axes) -> Axes:
-    """`axes` as an operand that spans them all has them in memory, or else as they are."""
+    """Sort axes as an operand that spans them all has them in memory, if there is one."""
     long = [axis for axis, size in axes if size != 1]
-    loads = [load for load in walk(term) if isinstance(load, Load)]
-    for load in loads:
+    for load in find(Load, term):
         if all(load.index.step(axis) != 0 for axis in long):
             steps = {axis: abs(estimate(load.index.step(axis))) for axis, _ in axes}
             return tuple(sorted(axes, key=lambda a: (a[1] != 1, -steps[a[0]], a[0])))

@@ -32,7 +32,7 @@ class Cpu:
         return max(2 * self.lanes, 16)
 
     def plan_for(self, rows: Dim) -> int:
-        """Symbolic rows are taken to be few: what is best for few is nearly so for many."""
+        """The rows to tile for. Symbolic ones count as few, whose best tile nearly suits many."""
         return rows if isinstance(rows, int) else max(estimate(rows, guess=1), self.registers // 2)
 
     def tile(self, rows: int, columns: int, spare: int = 0) -> tuple[int, int]:

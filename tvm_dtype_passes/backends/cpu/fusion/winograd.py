@@ -16,7 +16,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from .... import dtypes
 from ....graph import dims
@@ -26,7 +25,7 @@ from ....graph.program import Node, Value
 from . import lazy, terms
 from .block_scales import IGNORED, MOST_SHARE
 from .lazy import Lazy, Lookup
-from .terms import Apply, Gather, Index, Load, Scalar, Shortcut, Term, cast
+from .terms import Apply, CheckedSum, Gather, Index, Load, Scalar, Term, apply, cast
 from .terms import coordinate as along
 
 _FEWEST_CHANNELS = 64
@@ -64,11 +63,10 @@ def suits(node: Node) -> bool:
 
 
 def conv(node: Node, lookup: Lookup, multiply: Multiply) -> Lazy | None:
-    """In the space (batch, channel, patch's row, row in it, patch's column, column in it)."""
+    """Convolve, in the space (batch, channel, patch row, row in it, patch column, column in it)."""
+    kernels = lazy.unanchored(lookup, node.inputs[1])
     if node not in _transformed:
-        _transformed[node] = _matrices(
-            lazy.unanchored(lookup, node.inputs[1]), node.inputs[1].shape
-        )
+        _transformed[node] = _matrices(kernels, node.inputs[1].shape)
     if (found := _transformed[node]) is None:
         return None
     matrices, is_even = found
@@ -77,13 +75,8 @@ def conv(node: Node, lookup: Lookup, multiply: Multiply) -> Lazy | None:
 
     # The products' space is (place in a patch, batch, patch's row, patch's column, channel).
     x = _padded(node, lookup)
-    corners = {
-        0: along(1, count),
-        1: along(-1, inputs),
-        2: along(2, rows, 2),
-        3: along(3, columns, 2),
-    }
-    corner = terms.substitute(x, corners)
+    corners = along(1, count), along(-1, inputs), along(2, rows, 2), along(3, columns, 2)
+    corner = terms.substitute(x, dict(enumerate(corners)))
 
     def met(row: list[int], column: list[int]) -> Term:
         offsets = np.add.outer(np.array(row) * (width + 2), column)
@@ -100,45 +93,35 @@ def conv(node: Node, lookup: Lookup, multiply: Multiply) -> Lazy | None:
 
     def product(row: int, column: int) -> Term:
         place = Index.of({3: 4, 5: 1}, 4 * row + column)
-        return terms.substitute(
-            products,
-            {
-                0: place,
-                1: along(0, count),
-                2: along(2, rows),
-                3: along(4, columns),
-                4: along(1, outputs),
-            },
-        )
+        others = along(0, count), along(2, rows), along(4, columns), along(1, outputs)
+        return terms.substitute(products, dict(enumerate([place, *others])))
 
     def folded(a: Term, b: Term, c: Term, axis: int) -> Term:
         """a + b + c for the first of two outputs, and a - b - c for the second."""
-        return _plus(a, _table([1, -1], "float32", axis), _apply("add", b, c))
+        return _plus(a, _table([1, -1], "float32", axis), apply("add", b, c))
 
     a, b, c = (folded(product(row, 0), product(row, 1), product(row, 2), 5) for row in range(3))
     quick = folded(a, b, c, 3)
-    sizes = (_apply("abs", product(row, column)) for row in range(3) for column in range(3))
-    least = _apply("multiply", _apply("abs", quick), Scalar("float32", _MOST_CANCELLATION))
-    margin = _apply("subtract", least, functools.reduce(functools.partial(_apply, "add"), sizes))
+    sizes = (apply("abs", product(row, column)) for row in range(3) for column in range(3))
+    least = apply("multiply", apply("abs", quick), Scalar("float32", _MOST_CANCELLATION))
+    margin = apply("subtract", least, functools.reduce(functools.partial(apply, "add"), sizes))
     is_sound = Apply("bool", "greater_equal", operands=(margin, Scalar("float32", 0)))
     is_wrong = Apply("bool", "logical_not", operands=(is_sound,))
 
     taps = ((-3, 3), (-2, 3), (-1, inputs))
     window = {0: along(0, count), 1: along(-1, inputs)}
     window |= {2: Index.of({2: 2, 3: 1, -3: 1}), 3: Index.of({4: 2, 5: 1, -2: 1})}
-    w = lazy.rename(lazy.unanchored(lookup, node.inputs[1]), [1, -1, -3, -2])
+    w = lazy.rename(kernels, [1, -1, -3, -2])
     w = terms.stage(terms.as_load(w) or w, (*taps, (1, outputs)))
-    summand = _apply("multiply", terms.substitute(x, window), cast(w, "float32"))
-    result = cast(Shortcut("float32", taps, operands=(quick, is_wrong, summand)), node.output.dtype)
+    summand = apply("multiply", terms.substitute(x, window), cast(w, "float32"))
+    result = cast(
+        CheckedSum("float32", taps, operands=(quick, is_wrong, summand)), node.output.dtype
+    )
     return Lazy((count, outputs, rows, 2, columns, 2), result, Patches((0, 2, 3, 4, 5, 1)))
 
 
-def _apply(op: str, *operands: Term) -> Term:
-    return Apply("float32", op, operands=operands)
-
-
 def _plus(a: Term, sign: Term, b: Term) -> Term:
-    return _apply("add", a, _apply("multiply", sign, b))
+    return apply("add", a, apply("multiply", sign, b))
 
 
 def _table(numbers: Any, dtype: str, axis: int) -> Term:
@@ -164,12 +147,10 @@ def _padded(node: Node, lookup: Lookup) -> Load:
 
 
 def _matrices(term: Term, shape: Shape) -> tuple[Value, bool] | None:
-    load = terms.as_load(term)
-    if not (load and isinstance(load.source, Value) and load.source.constant is not None):
+    load, data = terms.as_load(term), terms.constant_behind(term)
+    if load is None or data is None:
         return None
-    data = np.ascontiguousarray(load.source.constant).reshape(-1)[load.index.offset :]
-    strides = [load.index.step(axis) * data.itemsize for axis in range(4)]
-    weights = as_strided(data, shape, strides).astype("float64")
+    weights = load.index.view(data, tuple(enumerate(shape))).astype("float64")
     zeros = (weights == 0)[weights.any((1, 2, 3))][:, weights.any((0, 2, 3))]
     if not (zeros.size and zeros.mean() <= _MOST_ZEROS and np.isfinite(weights).all()):
         return None
