@@ -16,10 +16,10 @@ from .passes.boundary.cast_inputs import CastInputs as CastInputs
 from .passes.boundary.cast_outputs import CastOutputs as CastOutputs
 from .passes.boundary.specs import Quantized as Quantized
 from .passes.fix_dtypes import FixDtypes as FixDtypes
-from .passes.legalize_bf16 import LegalizeBF16 as LegalizeBF16
+from .passes.narrowing_passes import LegalizeBF16 as LegalizeBF16
+from .passes.narrowing_passes import ToFloat16 as ToFloat16
+from .passes.narrowing_passes import ToMixedPrecision as ToMixedPrecision
 from .passes.pipeline import pipeline as pipeline
-from .passes.to_float16 import ToFloat16 as ToFloat16
-from .passes.to_mixed_precision import ToMixedPrecision as ToMixedPrecision
 from .passes.weights import convert_weights as convert_weights
 from .passes.widen_ops import WidenOps as WidenOps
 from .reporting.report import Report as Report

@@ -24,10 +24,11 @@ from ..reference.interpreter import Interpreter
 MOST_RUNS = 38  # of the samples. Calibration takes two more
 _RANKING_RUNS = 24
 Widened = dict[Value, str]  # each with its reason
+Units = dict[Value, list[Value]]  # tensors with their copies, which are kept or rounded together
 
 
 def rounding(interpreter: Interpreter, values: Collection[Value], bits: int) -> Interpreter:
-    """One in which these values, and no others, have so many bits."""
+    """Make an interpreter that rounds these values, and no others, to so many bits."""
 
     def rounded(value: Value, array: np.ndarray) -> np.ndarray:
         return with_bits(dtypes.widen(array), bits) if value in values else array
@@ -53,18 +54,16 @@ def widened_for(
     everything = dict.fromkeys(program.values(), f"{option_text('max_error')} allows no rounding")
     if not (least := error_of(everything)) <= budget:
         raise Error(
-            f"{option_text('max_error', budget)} cannot be met: with every tensor in "
-            "float32, and the "
-            f"inputs and outputs as they were asked for, the error on the samples is {least:.2g}",
+            f"{option_text('max_error', budget)} cannot be met: with every tensor in float32, and "
+            "the inputs and outputs as they were asked for, the error on the samples is "
+            f"{least:.2g}",
             "max_error",
         )
     with counted("Meeting the budget", MOST_RUNS - 2) as runs:
         units = _with_their_copies(program, sizes)
         shares = _shares(sizes)
         costs = {unit: sum(shares[value] for value in units[unit]) for unit in units}
-        harms = _harms(
-            list(units), error, lambda group: harm_of({v for u in group for v in units[u]}), runs
-        )
+        harms = _harms(units, error, harm_of, runs)
         ranked = sorted(units, key=lambda unit: -harms[unit] / costs[unit])
 
         def kept(chosen: Collection[Value]) -> Widened:
@@ -88,28 +87,27 @@ def widened_for(
 
 def _shares(sizes: Mapping[Value, int]) -> dict[Value, float]:
     """Weights count as much as activations in all, since a sample says nothing of batch sizes."""
-    totals = {
-        kind: sum(n for v, n in sizes.items() if v.is_known == kind) for kind in (True, False)
-    }
+    totals = {x: sum(n for v, n in sizes.items() if v.is_known == x) for x in (True, False)}
     return {value: max(size, 1) / max(totals[value.is_known], 1) for value, size in sizes.items()}
 
 
-def _with_their_copies(program: Program, rounded: Collection[Value]) -> dict[Value, list[Value]]:
+def _with_their_copies(program: Program, rounded: Collection[Value]) -> Units:
     """A copy of a tensor that is kept must be kept too, or it would round in its place."""
     copies = (node for node in program.walk() if node.has(Trait.EXACT) or node.op == "cast")
     steps = [(old, new) for n in copies for old in n.data or n.inputs for new in n.outputs]
     steps = [step for step in steps if step[0] in rounded and step[1] in rounded]
     copied = {new for _, new in steps}
-    units: dict[Value, list[Value]] = {value: [] for value in rounded if value not in copied}
+    units: Units = {value: [] for value in rounded if value not in copied}
     for value, unit in reachable(units, steps).items():
         units[unit].append(value)
     return units
 
 
 def _harms(
-    units: list[Value], error: float, harm_of: Callable[[list[Value]], float], runs: Iterator[Any]
+    members: Units, error: float, harm_of: Callable[[set[Value]], float], runs: Iterator[Any]
 ) -> dict[Value, float]:
-    """For each unit, an estimate of the squared error that it adds."""
+    """Estimate the squared error that each unit adds."""
+    units = list(members)
     found: dict[Value, float] = {}
     pending: list[tuple[float, int, int]] = []
 
@@ -124,7 +122,7 @@ def _harms(
             break
         whole, start, stop = heapq.heappop(pending)
         middle = (start + stop) // 2
-        first = min(harm_of(units[start:middle]), 1) ** 2
+        first = min(harm_of({v for unit in units[start:middle] for v in members[unit]}), 1) ** 2
         note(start, middle, first)
         note(middle, stop, max(-whole - first, -whole / 64))  # errors may cancel a little
     return found

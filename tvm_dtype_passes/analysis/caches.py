@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .. import dtypes
-from ..graph.casts import copied_operand
+from ..graph.casts import is_copy
 from ..graph.program import Node, Program, Value, reachable
 from ..graph.signatures import Trait
 
@@ -26,7 +25,7 @@ def find_caches(program: Program) -> list[Cache]:
     attended = reachable((node.inputs[1] for node in products), steps)
     written: dict[Value, list[Value]] = {}
     for value, output in _fed_back(program):
-        if value in attended and dtypes.is_float(value.dtype) and value.dtype == output.dtype:
+        if value in attended and value.is_float and value.dtype == output.dtype:
             written.setdefault(value, []).append(output)
     found = [Cache([value], outputs) for value, outputs in written.items()]
     objects = _in_cache_objects(nodes)
@@ -46,16 +45,12 @@ def _in_cache_objects(nodes: list[Node]) -> Cache:
     """What comes out of, and what goes into, the caches that the module holds as objects."""
     nodes = [node for node in nodes if node.has(Trait.CACHE)]
     sides = (v for n in nodes for v in n.outputs), (v for n in nodes for v in n.inputs)
-    return Cache(*([value for value in side if dtypes.is_float(value.dtype)] for side in sides))
+    return Cache(*([value for value in side if value.is_float] for side in sides))
 
 
 def _moves_back(nodes: list[Node]) -> list[tuple[Value, Value]]:
     moves = (node for node in nodes if node.kind == "move" or node.has(Trait.INDEXED))
-    copies = (
-        (node.output, x)
-        for node in nodes
-        if node.outputs and (x := copied_operand(node)) is not None
-    )
+    copies = ((node.output, node.inputs[-1]) for node in nodes if is_copy(node))
     return [*((new, old) for node in moves for new in node.outputs for old in node.data), *copies]
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
 from ..errors import Error, bad_option
 from ..graph.program import Value
 from ..progress import tracked
@@ -23,7 +22,7 @@ class Observations:
     typical: dict[Value, float] = field(default_factory=dict)  # on the sample where that is least
 
     def record(self, value: Value, array: np.ndarray) -> None:
-        if dtypes.is_float(value.dtype):
+        if value.is_float:
             self.counts[value] = max(array.size, self.counts.get(value, 0))
             self.ranges[value] = hull(measure(array).finite, self.ranges.get(value, NOTHING))
             if typical := typical_size(array):
@@ -60,5 +59,5 @@ def calibrate(
 def _check_sample(value: Value, array: np.ndarray) -> None:
     # A stray NaN is a broken sample, and hides the ranges that follow it. Beside infinities, it
     # is one of a set of special values that the model is meant to take.
-    if dtypes.is_float(value.dtype) and np.isnan(array).any() and not np.isinf(array).any():
+    if value.is_float and np.isnan(array).any() and not np.isinf(array).any():
         raise Error(f"{value.name!r} holds NaN, which says nothing of ranges")

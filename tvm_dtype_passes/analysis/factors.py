@@ -33,18 +33,17 @@ class Factors(NamedTuple):
 
     @property
     def axes(self) -> set[int]:
-        """Those along which the factors differ."""
+        """The axes along which the factors differ."""
         return {axis for array in self for axis, size in enumerate(array.shape) if size > 1}
 
 
 def find_factors(weight: np.ndarray) -> Factors | None:
-    """The fewest with which no element loses its bits: along one axis, or else along two."""
+    """Find the fewest factors with which no element loses its bits: along one axis, or two."""
     axes = [axis for axis, size in enumerate(weight.shape) if size > 1]
     axes = axes if len(axes) <= 3 else axes[:2]  # a convolution's channels
     unit = np.full((1,) * weight.ndim, 1 / FLOAT16.top, "float32")
-    for first, *second in (
-        [*((axis,) for axis in axes), *itertools.pairwise(axes)] if axes[1:] else ()
-    ):
+    choices = [*((axis,) for axis in axes), *itertools.pairwise(axes)]
+    for first, *second in choices if len(axes) > 1 else ():
         outer = _leading_powers(weight, first)
         inner = np.maximum(_leading_powers(weight, second[0], outer), 2.0**-100) if second else 1
         factors = Factors(outer, unit * inner)
@@ -63,7 +62,7 @@ def _divided(weight: np.ndarray, *factors: np.ndarray) -> Iterator[tuple[slice, 
 
 
 def _leading_powers(weight: np.ndarray, axis: int, *factors: np.ndarray) -> np.ndarray:
-    """For each position along the axis, the power of two at or below the largest finite element."""
+    """Find the power of two at or below the largest finite element, for each place on the axis."""
     others = tuple(other for other in range(weight.ndim) if other != axis)
     peaks = np.zeros([n if at == axis else 1 for at, n in enumerate(weight.shape)], "float32")
     for rows, piece in _divided(weight, *factors):

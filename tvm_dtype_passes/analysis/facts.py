@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import dtypes
 from ..formats import Narrowing
 from ..gc_pause import gc_paused
 from ..graph.program import Node, Program, Value
@@ -60,7 +59,7 @@ class Facts(NamedTuple):
 
 
 class Analysis(NamedTuple):
-    """caches: those whose values are proved to fit the target, if they hold what the model gave."""
+    """Each tensor's facts, and the caches proved to fit if they hold what the model gave."""
 
     facts: dict[Value, Facts]
     caches: list[Cache]
@@ -75,7 +74,7 @@ def analyse(
     trusts_samples: bool,
     kept: Collection[Value] = (),
 ) -> Analysis:
-    """kept: the inputs that keep their dtypes, and so are taken for no caches."""
+    """Run every analysis. The `kept` inputs keep their dtypes, and so are taken for no caches."""
     patterns = find_patterns(program)
     view, hidden = collapsed(program, patterns)
     propagation = Propagation(program, narrowing, patterns)
@@ -85,10 +84,8 @@ def analyse(
     typical = observed.typical if trusts_samples else {}
     sizes = Sizes(view, bounds, propagation.relations, ranges, caches, typical)
     allowed = tolerances(view, sizes, narrowing.target)
-    needs, obstacles = (
-        needs_of(view, sizes, narrowing, trusts_samples),
-        scale_obstacles(view, sizes),
-    )
+    needs = needs_of(view, sizes, narrowing, trusts_samples)
+    obstacles = scale_obstacles(view, sizes)
     weightings = {
         node.output: Weighting(
             functools.partial(_gain, sizes.relations, node, bounds[node.inputs[0]].low < 0),
@@ -98,11 +95,8 @@ def analyse(
     }
 
     def facts_of(value: Value) -> Facts:
-        bound, seen, is_constant = (
-            bounds[value],
-            observed.ranges.get(value),
-            value in sizes.constants,
-        )
+        bound, seen = bounds[value], observed.ranges.get(value)
+        is_constant = value in sizes.constants
         if value.is_known and bound.peak == math.inf:
             bound = hull(measure(value.array()).finite, ZERO)
         if pattern := hidden.get(value):
@@ -114,14 +108,12 @@ def analyse(
         found = is_constant, value in sizes.synthetic, needs.get(value), None, weightings.get(value)
         return Facts(bound, allowed[value], seen, size, *found)
 
-    floats = (value for value in program.values() if dtypes.is_float(value.dtype))
+    floats = (value for value in program.values() if value.is_float)
     return Analysis({value: facts_of(value) for value in floats}, caches)
 
 
 def _with_caches(
-    propagation: Propagation,
-    ranges: Mapping[Value, Interval],
-    caches: list[Cache],
+    propagation: Propagation, ranges: Mapping[Value, Interval], caches: list[Cache]
 ) -> tuple[dict[Value, Interval], list[Cache]]:
     """Bounds by induction: if each cache is within its bound, so is what the model adds to it."""
     largest, rounds = propagation.narrowing.target.largest, 0
@@ -134,12 +126,9 @@ def _with_caches(
         if not unsettled:
             return bounds, caches
         rounds += 1
-        caches = [
-            cache
-            for cache in caches
-            if found[cache.read[0]].peak <= largest
-            and (rounds < _MOST_ROUNDS or cache.read[0] not in unsettled)
-        ]
+        failed = {value for value, bound in found.items() if bound.peak > largest}
+        failed |= unsettled if rounds >= _MOST_ROUNDS else set()
+        caches = [cache for cache in caches if cache.read[0] not in failed]
         assumed = {value: found[cache.read[0]] for cache in caches for value in cache.read}
 
 

@@ -1,4 +1,4 @@
-"""For each op, bounds on its result from bounds on its operands, in exact arithmetic.
+"""Bounds each op's result from bounds on its operands, in exact arithmetic.
 
 An interval bounds the numbers of a tensor and says nothing of its NaNs. An op without a rule
 may give anything that its dtype holds.
@@ -148,6 +148,10 @@ def _product_of_elements(node: Node, x: Interval) -> Interval:
     return Interval(0 if x.low >= 0 else -peak, peak)
 
 
+def _position(node: Node, *_: Interval) -> Interval:
+    return total(hull(ZERO, ONE), count_of(node))
+
+
 def _extreme(node: Node, x: Interval) -> Interval:
     return ANYTHING if count_of(node) == 0 else x
 
@@ -239,9 +243,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["mod", "floor_mod"], lambda node, a, b: around_zero(b.peak)),
     **dict.fromkeys(["max", "min"], _extreme),
     **dict.fromkeys(["variance", "std"], _variance),
-    **dict.fromkeys(
-        ["argmax", "argmin", "argsort"], lambda node, x: total(hull(ZERO, ONE), count_of(node))
-    ),
+    **dict.fromkeys(["argmax", "argmin", "argsort"], _position),
     **dict.fromkeys(ops_of("product"), _product),
     **dict.fromkeys(ops_with(Trait.NORM), _norm),
     "cosh": lambda node, x: Interval(1, float(np.cosh(x.peak))),
@@ -279,11 +281,8 @@ def _batch_norm(node: Node, x: Interval, *statistics: Interval) -> list[Interval
     if node.attrs["momentum"] is not None:
         return [ANYTHING] * 3
     ends = (math.sqrt(max(end + node.attrs["epsilon"], 0)) for end in variance)
-    return [
-        _affine(node, divide(add(x, negative(mean)), Interval(*ends)), gamma, beta),
-        mean,
-        variance,
-    ]
+    normalized = divide(add(x, negative(mean)), Interval(*ends))
+    return [_affine(node, normalized, gamma, beta), mean, variance]
 
 
 def bounds(node: Node, operands: list[Interval]) -> list[Interval]:
@@ -293,11 +292,10 @@ def bounds(node: Node, operands: list[Interval]) -> list[Interval]:
     if node.op == "batch_norm":
         return _batch_norm(node, *operands)
     if node.op == "topk":
-        return [operands[0], total(hull(ZERO, ONE), count_of(node))]
+        return [operands[0], _position(node, *operands)]
     with np.errstate(all="ignore"):
-        return [RULES[node.op](node, *operands) if node.op in RULES else ANYTHING] * len(
-            node.outputs
-        )
+        found = RULES[node.op](node, *operands) if node.op in RULES else ANYTHING
+    return [found] * len(node.outputs)
 
 
 def is_unknown(node: Node) -> bool:

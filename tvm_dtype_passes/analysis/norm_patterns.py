@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .. import dtypes
 from ..graph import dims
 from ..graph.casts import uncast
 from ..graph.program import Node, Value
@@ -32,40 +31,35 @@ class Norm(NamedTuple):
 
 
 def norm_ending_at(node: Node) -> Norm | None:
-    is_candidate = node.op in ("divide", "multiply", "add") and dtypes.is_float(node.output.dtype)
+    is_candidate = node.op in ("divide", "multiply", "add") and node.output.is_float
     return (_as_a_ratio(node) or _as_tensorflow_writes_it(node)) if is_candidate else None
 
 
 def _plain(value: Value) -> Value:
-    """Less the steps that only make it ready to be broadcast."""
+    """Look through the steps that only make a tensor ready to be broadcast."""
     while (node := uncast(value).producer) and node.op == "broadcast_to":
         value = node.inputs[0]
     return uncast(value)
 
 
 def _operands(value: Value, *ops: str) -> Iterator[tuple[Value, ...]]:
-    """Those of the node that gave `value`, if it is one of `ops`, in each equal order."""
+    """Give the operands of the node that gave `value`, if it is one of `ops`, in each order."""
     if (node := _plain(value).producer) and node.op in ops:
         yield (operands := tuple(map(_plain, node.inputs)))
         if node.op in ("add", "multiply", "maximum"):
             yield operands[::-1]
 
 
-def _number(value: Value) -> float | None:
-    is_scalar = value.constant is not None and value.constant.size == 1
-    return float(dtypes.widen(value.array()).item()) if is_scalar else None
-
-
 def _base(value: Value, power: float) -> Value | None:
     """What `value` is that power of."""
     named = {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(power, "")
     found = [x for (x,) in _operands(value, named)]
-    found += [x for x, p in _operands(value, "power") if _number(p) == power]
+    found += [x for x, p in _operands(value, "power") if p.number == power]
     if power == 2:
         found += [x for x, y in _operands(value, "multiply") if x is y]
         return next((x for y in found for (x,) in _operands(y, "abs")), found[0] if found else None)
     if power == -1:
-        found += [x for one, x in _operands(value, "divide") if _number(one) == 1]
+        found += [x for one, x in _operands(value, "divide") if one.number == 1]
     if power == -0.5 and (root := _base(value, -1)) is not None:
         return _base(root, 0.5)
     return found[0] if found else None
@@ -83,7 +77,7 @@ class _Reduced(NamedTuple):
 def _reduced(value: Value) -> _Reduced | None:
     for op, power in ("multiply", 1), ("divide", -1):
         for total, other in _operands(value, op):
-            if (number := _number(other)) and (found := _reduced(total)):
+            if (number := other.number) and (found := _reduced(total)):
                 return found._replace(weight=found.weight * number**power)
     kept = value = _plain(value)
     while (node := value.producer) and node.op in ("reshape", "expand_dims"):
@@ -111,9 +105,9 @@ def _uncentred(value: Value, axes: tuple[int, ...]) -> Value | None:
 
 def _is_mean(value: Value, x: Value, axes: tuple[int, ...]) -> bool:
     found = _reduced(value)
-    return bool(
-        found and found[:2] == (x, axes) and found.op != "variance" and abs(found.weight - 1) < 1e-6
-    )
+    if not found or found.op == "variance":
+        return False
+    return found[:2] == (x, axes) and abs(found.weight - 1) < 1e-6
 
 
 def _spread(value: Value, power: float) -> Norm | None:
@@ -144,8 +138,8 @@ def _spread(value: Value, power: float) -> Norm | None:
 def _less_a_number(value: Value, *ops: str) -> tuple[Value, float]:
     """The `x` and `c` of `x + c` or `max(x, c)`, where `c` is not negative. Else `value` and 0."""
     for x, other, *ceiling in _operands(value, *ops):
-        is_open = all((_number(limit) or 0) >= _NO_CEILING for limit in ceiling)
-        if (number := _number(other)) is not None and number >= 0 and is_open:
+        is_open = all((limit.number or 0) >= _NO_CEILING for limit in ceiling)
+        if (number := other.number) is not None and number >= 0 and is_open:
             return x, number
     return value, 0
 
@@ -170,11 +164,7 @@ def _as_tensorflow_writes_it(node: Node) -> Norm | None:
                 splits: list[tuple[Any, ...]] = [(k, None), *_operands(k, "multiply")]
                 for inverse, gamma in splits if means else ():
                     norm = _spread(inverse, -0.5)
-                    if (
-                        norm
-                        and norm.is_centred
-                        and norm.x is x
-                        and _is_mean(means[0], x, norm.axes)
-                    ):
+                    is_its_own = norm and norm.is_centred and norm.x is x
+                    if is_its_own and norm and _is_mean(means[0], x, norm.axes):
                         return norm._replace(result=node.output, gamma=gamma, beta=beta)
     return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import option_text
 from ..graph import product_axes
-from ..graph.program import Node, Program, reachable
+from ..graph.program import Node, Program, back_edges, reachable
 from ..graph.signatures import Trait
 from .magnitudes import pieces
 from .typical_sizes import Sizes
@@ -23,24 +23,17 @@ def scale_obstacles(program: Program, sizes: Sizes) -> dict[Node, str]:
     weighted = [n for n in nodes if n in sizes.column_lengths and n.inputs[0] in sizes.varying]
     batches = {value.shape[0] for value in program.inputs() if value.rank and not value.is_known}
     pooling = [node for node in nodes if node.outputs and not _joins_pixels(node, batches)]
-    steps = [
-        (new, old)
-        for node in pooling
-        for new in node.outputs
-        for old in node.inputs
-        if old in sizes.varying
-    ]
+    steps = [(new, old) for new, old in back_edges(pooling) if old in sizes.varying]
     ends = [*program.returned(), *(new for new, _ in steps if new not in sizes.varying)]
     ends += [value for node in nodes if node.kind == "control" for value in node.inputs]
     exposed = reachable(ends, steps)
     found = {}
     remedy = f"give {option_text('input_ranges')}"
     for node in weighted:
+        x, weight = node.inputs
         if node.op != "matmul" and node.output in exposed:
             found[node] = f"pixels that never meet in a sum cannot share a scale; {remedy}"
-        elif node.inputs[0] in sizes.raw and not _takes_in_all(
-            node, sizes.constants[node.inputs[1]]
-        ):
+        elif x in sizes.raw and not _takes_in_all(node, sizes.constants[weight]):
             found[node] = f"its weights may hide an outlier, so no scale suits a row; {remedy}"
     return found
 
@@ -49,17 +42,12 @@ def _joins_pixels(node: Node, batches: set[object]) -> bool:
     if node.op in ("instance_norm", "group_norm"):
         return True
     if node.has(Trait.NORM):
-        return (
-            set(node.attrs["axes"]) >= set(range(2, node.output.rank))
-            and len(node.attrs["axes"]) > 1
-        )
+        axes = set(node.attrs["axes"])
+        return len(axes) > 1 and axes >= set(range(2, node.output.rank))
     shape = node.output.shape
     is_one_pixel = bool(shape) and shape[0] in batches and sum(size != 1 for size in shape[1:]) <= 1
-    return (
-        is_one_pixel
-        and (node.kind == "product" or node.has(Trait.ADDS_UP))
-        and not node.has(Trait.SOFTMAX)
-    )
+    adds_up = node.kind == "product" or (node.has(Trait.ADDS_UP) and not node.has(Trait.SOFTMAX))
+    return is_one_pixel and adds_up
 
 
 def _takes_in_all(product: Node, weight: np.ndarray) -> bool:
@@ -67,7 +55,6 @@ def _takes_in_all(product: Node, weight: np.ndarray) -> bool:
     weight = np.moveaxis(weight, product_axes.inner_axis(product, 1), 0)
     rows = [np.abs(piece).reshape(len(piece), -1) for piece in pieces(weight)]
     peaks = np.concatenate([piece.max(1) for piece in rows])
-    is_dense = product.attrs.get("groups", 1) == 1 and (
-        product.op != "matmul" or all(x.all() for x in rows)
-    )
+    groups = product.attrs.get("groups")  # which only a convolution has
+    is_dense = groups == 1 if groups else all(piece.all() for piece in rows)
     return is_dense and bool(peaks.min() * _UNEVEN >= peaks.max())

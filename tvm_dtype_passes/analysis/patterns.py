@@ -5,14 +5,13 @@ inside it one dtype, so that runtimes still fuse it.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from .. import dtypes
 from ..graph.builder import constant
-from ..graph.casts import copied_operand
+from ..graph.casts import is_copy
 from ..graph.program import Graph, Node, Program, Value
 from ..graph.signatures import Scaling
 from ..reference.interpreter import compute
@@ -61,41 +60,33 @@ def collapsed(program: Program, patterns: list[Pattern]) -> tuple[Program, dict[
     hidden: dict[Value, Pattern] = {}
     used = program.returned()
 
-    def view(graph: Graph) -> Graph:
-        kept = []
+    def mark(graph: Graph) -> None:
         for node in reversed(graph.nodes):
-            pattern = next((ending[v] for v in node.outputs if v in ending), None)
+            pattern = ending.get(node.output) if node.outputs else None
             if node.outputs and all(v in hidden and v not in used for v in node.outputs):
                 hidden.update(dict.fromkeys(node.inputs, hidden[node.output]))
                 continue
             if pattern:
                 hidden.update(dict.fromkeys(node.inputs, pattern))
             for region in node.regions:
-                view(region)
-            kept.append(pattern.node if pattern else node)
-            used.update(kept[-1].inputs)
-        return dataclasses.replace(graph, nodes=kept[::-1])
+                mark(region)
+            used.update((pattern.node if pattern else node).inputs)
+
+    def view_of(node: Node) -> Node:
+        if node.regions:
+            regions = list(map(viewed, node.regions))
+            return _standing_for(node.outputs, Node(node.op, node.inputs, [], regions=regions))
+        return ending[node.output].node if node.outputs and node.output in ending else node
 
     def viewed(graph: Graph) -> Graph:
-        nodes = [
-            ending[n.output].node if n.outputs and n.output in ending else n for n in graph.nodes
-        ]
-        kept = (n for n in nodes if not n.outputs or not all(v in inner for v in n.outputs))
-        return dataclasses.replace(
-            graph, nodes=[_with_regions(n, map(viewed, n.regions)) for n in kept]
-        )
+        kept = (n for n in graph.nodes if not n.outputs or not all(v in inner for v in n.outputs))
+        return dataclasses.replace(graph, nodes=list(map(view_of, kept)))
 
     for graph in program.functions.values():
-        view(graph)
+        mark(graph)
     inner = {value: pattern for value, pattern in hidden.items() if value not in used}
     functions = {name: viewed(graph) for name, graph in program.functions.items()}
     return dataclasses.replace(program, functions=functions), inner
-
-
-def _with_regions(node: Node, regions: Iterator[Graph]) -> Node:
-    if not node.regions:
-        return node
-    return _standing_for(node.outputs, Node(node.op, node.inputs, [], regions=list(regions)))
 
 
 def _standing_for(outputs: list[Value], node: Node) -> Node:
@@ -110,22 +101,20 @@ def _with_its_parameters(norm: Norm, consumers: Consumers, returned: set[Value])
         value = norm.result
         while getattr(norm, field) is None and len(consumers[value]) == 1 and value not in returned:
             (user,) = consumers[value]
-            if copied_operand(user) is not None:
+            if is_copy(user):
                 value = user.output
                 continue
             vector = next((v for v in user.inputs if v is not value and v.is_known), None)
             fits = vector is not None and (1,) * (len(sizes) - vector.rank) + vector.shape == sizes
             if user.op == op and fits:
-                norm = norm._replace(result=user.output)
-                norm = (
-                    norm._replace(gamma=vector) if op == "multiply" else norm._replace(beta=vector)
-                )
+                found = {"gamma": norm.gamma, "beta": norm.beta, field: vector}
+                norm = norm._replace(result=user.output, gamma=found["gamma"], beta=found["beta"])
             break
     return norm
 
 
 def _as_one_node(norm: Norm) -> Node:
-    """With the bounds of the norm, which are all that the analyses need of a centred one."""
+    """Make the node that the analyses see in the place of a written-out norm."""
     gamma = constant(np.float32(1)) if norm.gamma is None else norm.gamma
     inputs = [norm.x, gamma, *([] if norm.beta is None else [norm.beta])]
     attrs = {"axes": norm.axes, "along": norm.axes, "epsilon": norm.epsilon, "groups": None}
@@ -151,15 +140,12 @@ def _activation_of(x: Value, consumers: Consumers) -> Pattern | None:
     values, pending = {x: _PROBES}, [x]
     for value in pending:
         for node in consumers[value] if len(pending) < _MOST_STEPS else ():
-            operands = [values.get(v, v.constant) for v in node.inputs]
-            if (
-                not _is_scalar_step(node)
-                or node.output in values
-                or any(a is None for a in operands)
-            ):
+            operands = [values.get(value, value.constant) for value in node.inputs]
+            arrays = [np.ravel(array) for array in operands if array is not None]
+            if not _is_scalar_step(node) or node.output in values or len(arrays) < len(operands):
                 continue
             with np.errstate(all="ignore"):
-                (values[node.output],) = compute(node, [np.ravel(a) for a in operands], {})  # type: ignore[arg-type]
+                (values[node.output],) = compute(node, arrays, {})
             pending.append(node.output)
             for op, wanted in _GATED.items() if node.op in ("multiply", "divide") else ():
                 # This is near enough for the bounds, and takes in the approximations of GELU.
@@ -172,4 +158,4 @@ def _is_scalar_step(node: Node) -> bool:
     """Whether it is elementwise on floats, with only single numbers for constants."""
     are_numbers = all(v.constant is None or v.constant.size == 1 for v in node.inputs)
     is_plain = node.kind == "elementwise" and node.op in KERNELS and not node.attrs
-    return is_plain and are_numbers and all(dtypes.is_float(v.dtype) for v in node.outputs)
+    return is_plain and are_numbers and all(v.is_float for v in node.outputs)

@@ -54,16 +54,15 @@ class Propagation:
         self.known = {v: _of_a_constant(v, narrowing) for v in program.values() if v.is_known}
 
     def bounds(self, given: Mapping[Value, Interval]) -> dict[Value, Interval]:
-        """given: what is assumed of some inputs and caches."""
+        """Bound every value, from what is assumed of some inputs and caches."""
         program, self.given, self.found = self.program, given, dict(self.known)
         self.results: dict[tuple[str, tuple[Interval, ...]], list[Interval]] = {}
         self.active: list[str] = []
         public = [name for name, graph in program.functions.items() if graph.is_public]
         for name in dict.fromkeys([program.entry, *program.uncalled(), *public]):
             inputs = program.functions[name].inputs
-            self.call(
-                name, tuple(self.known.get(v) or given.get(v) or _finite(v.dtype) for v in inputs)
-            )
+            assumed = (self.known.get(v) or given.get(v) or _finite(v.dtype) for v in inputs)
+            self.call(name, tuple(assumed))
         return {value: self.found.get(value, _any(value.dtype)) for value in program.values()}
 
     def call(self, name: str, arguments: tuple[Interval, ...]) -> list[Interval]:
@@ -102,10 +101,8 @@ class Propagation:
 def _of_a_constant(value: Value, narrowing: Narrowing) -> Interval:
     found = measure(value.array()).extent if value.dtype in dtypes.ALL else ANYTHING
     if narrowing.rounds(value.dtype) and found != NOTHING:
-        return hull(
-            found,
-            Interval(*map(float, with_bits(np.array(found, "float64"), narrowing.target.bits))),
-        )
+        rounded = with_bits(np.array(found, "float64"), narrowing.target.bits)
+        return hull(found, Interval(*map(float, rounded)))
     return found
 
 
@@ -118,7 +115,7 @@ def _bounds(
     results = intervals.bounds(node, operands)
     if len(results) == 1:
         results = [results[0].within(relations.bound(node, operands))]
-    if is_exact and dtypes.is_float(node.output.dtype):
+    if is_exact and node.output.is_float:
         return results
     # bfloat16 rounds the most, and overflows the last, of what a narrowed tensor may become.
     held = ("bfloat16" if v.dtype in narrowing.sources else v.dtype for v in node.outputs)

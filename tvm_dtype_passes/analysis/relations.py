@@ -38,7 +38,7 @@ class Rows(NamedTuple):
 
 
 class Relations:
-    """Is shown the nodes of a program in order.
+    """Tracks the relations, as it is shown the nodes of a program in order.
 
     unit_rows: the tensors that are not negative, and add up to at most 1 along their last axis.
     """
@@ -60,11 +60,7 @@ class Relations:
             return intervals.square(operands[0])
         if node.op == "subtract" and _reduces(node.inputs[1], "max", node.inputs[0]):
             return Interval(-math.inf, 0)
-        if (
-            node.op == "divide"
-            and operands[0].low >= 0
-            and _reduces(node.inputs[1], "sum", node.inputs[0])
-        ):
+        if _is_share_of_sum(node, operands):
             return Interval(0, _ROUNDING)
         return self._product(node, *operands) if node.kind == "product" else ANYTHING
 
@@ -73,8 +69,7 @@ class Relations:
         if node.op == "softmax":
             return node.attrs["axis"] == last
         if node.op == "divide":
-            x, total = node.inputs
-            return operands[0].low >= 0 and _reduces(total, "sum", x, over=last)
+            return _is_share_of_sum(node, operands, over=last)
         is_cleared = node.op == "where" and operands[1] == ZERO
         return (node.inputs[-1] if is_cleared else _with_the_same_rows(node)) in self.unit_rows
 
@@ -83,15 +78,13 @@ class Relations:
             last = (node.output.rank - 1,)
             if node.attrs["axes"] != last or node.attrs["along"] != last or node.attrs["groups"]:
                 return None
-            flags = zip(node.inputs[1:], (node.attrs["scale"], node.attrs["center"]), (1, 0))
-            gamma, beta, *_ = (
-                *(self._vector(v) if on else np.float32(off) for v, on, off in flags),
-                0,
-            )
+            has_beta = node.attrs["center"] and len(node.inputs) > 2
+            gamma = self._vector(node.inputs[1]) if node.attrs["scale"] else np.ones(1)
+            beta = self._vector(node.inputs[2]) if has_beta else np.zeros(1)
             length = intervals.normalized_length(node)
             if gamma is None or beta is None or length == math.inf:
                 return None
-            return Rows(np.asarray(gamma) * length, np.asarray(beta))
+            return Rows(gamma * length, beta)
         for x, other in (node.inputs, node.inputs[::-1]) if node.op in ("multiply", "add") else ():
             rows = self._rows.get(x) if x.shape == node.output.shape else None
             if rows and (vector := self._vector(other)) is not None:
@@ -123,11 +116,9 @@ class Relations:
         return ANYTHING
 
     def _column_sums(self, node: Node, position: int) -> tuple[np.ndarray, ...]:
-        """For each column of a weight, the sum of its positive elements and that of the others."""
-        weight, axes = (
-            self.constants[node.inputs[position]],
-            product_axes.summed_axes(node, position),
-        )
+        """Sum the positive elements of each column of a weight, and the others."""
+        weight = self.constants[node.inputs[position]]
+        axes = product_axes.summed_axes(node, position)
         parts = (np.maximum, np.minimum)
         return tuple(_summed(weight, axes, functools.partial(part, 0)) for part in parts)
 
@@ -152,7 +143,7 @@ def _summed(
 
 
 def _with_rounding(x: Interval, product: Node) -> Interval:
-    """With the rounding of the operands to 16 bits, and of a sum in float32."""
+    """Allow for the rounding of the operands to 16 bits, and of a sum in float32."""
     count = product_axes.term_count(product)
     return intervals.multiply(x, Interval(1, _ROUNDING + count * 2.0**-23))
 
@@ -169,11 +160,13 @@ def _with_the_same_rows(node: Node) -> Value | None:
         or (node.op == "slice" and last not in node.attrs["axes"])
         or (node.op == "take" and node.attrs["axis"] not in (None, node.inputs[0].rank - 1))
     )
-    return (
-        node.inputs[0]
-        if keeps_rows and node.inputs[0].shape[-1:] == node.output.shape[-1:]
-        else None
-    )
+    keeps_length = keeps_rows and node.inputs[0].shape[-1:] == node.output.shape[-1:]
+    return node.inputs[0] if keeps_length else None
+
+
+def _is_share_of_sum(node: Node, operands: list[Interval], over: int | None = None) -> bool:
+    is_positive = node.op == "divide" and operands[0].low >= 0
+    return is_positive and _reduces(node.inputs[1], "sum", node.inputs[0], over)
 
 
 def _reduces(value: Value, op: str, x: Value, over: int | None = None) -> bool:

@@ -30,9 +30,8 @@ def is_quick_to_run(program: Program) -> bool:
     if any(value.dtype not in dtypes.ALL for value in program.inputs()):
         return False
     work = _PER_ELEMENT * sum(count(value.shape) for value in program.values())
-    terms = (
-        count((*n.output.shape, product_axes.term_count(n))) for n in nodes if n.kind == "product"
-    )
+    products = (node for node in nodes if node.kind == "product")
+    terms = (count((*node.output.shape, product_axes.term_count(node))) for node in products)
     return work + sum(terms) <= _MOST_WORK
 
 
@@ -44,23 +43,22 @@ def _sizes(inputs: list[Value]) -> dict[dims.Symbol, int]:
 def seeded_feeds(
     program: Program, ranges: Mapping[str, tuple[float, float]], caches: Collection[Value] = ()
 ) -> dict[str, np.ndarray]:
-    """Within the stated ranges. Otherwise floats are about ±1, and indices name rows that exist.
+    """Draw feeds within the ranges. Without one, floats are about ±1, and indices are valid.
 
     caches: they are empty or zero, since random numbers are none that the model could have made.
     """
     inputs, rows = program.main.fed, _tables_indexed(program)
     rng, sizes = np.random.default_rng(0), _sizes(inputs)
     shared = {size for value in inputs if value not in caches for size in value.shape}
-    sizes |= {
-        size: 0 for value in caches for size in value.shape[1:] if size in sizes.keys() - shared
-    }
+    lengths = {size for value in caches for size in value.shape[1:]} - shared
+    sizes |= dict.fromkeys(lengths & sizes.keys(), 0)
 
     def draw(value: Value) -> np.ndarray:
         shape, stated = dims.substitute(value.shape, sizes), ranges.get(value.name)
         require_fits_memory(Value("float64", shape, value.name))  # as it is drawn
         if value in caches:
             return np.zeros(shape)
-        if dtypes.is_float(value.dtype):
+        if value.is_float:
             low, high = stated or (-np.inf, np.inf)
             if np.isfinite(high - low):
                 return rng.uniform(low, high, shape)
@@ -75,7 +73,7 @@ def seeded_feeds(
 
 
 def _tables_indexed(program: Program) -> dict[str, int]:
-    """For each input that indexes a table, as token ids do, the number of rows that it may name."""
+    """Count the rows that each input may name, if it indexes a table as token ids do."""
     rows: dict[str, int] = {}
     for node in program.main.nodes:
         if node.op == "take" and node.attrs["mode"] == "raise" and node.attrs["axis"] is not None:

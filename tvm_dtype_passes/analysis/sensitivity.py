@@ -21,7 +21,6 @@ from .intervals import is_unknown
 from .magnitudes import is_held_by, measure, pieces
 from .typical_sizes import ASSURED, Sizes
 
-LARGE = 4096  # elements of a constant whose size matters
 _LEAST_MASK = 1000
 _MODEST_ANGLE, _MODEST_SCORE = 4, 32  # typical sizes whose rounding a sine or a softmax can bear
 _DWARFS = 16  # times the size of what varies
@@ -53,7 +52,8 @@ class _Graph:
         self.program, self.sizes, self.bounds, self.trusts = program, sizes, sizes.bounds, trusts
         self.target, self.nodes = narrowing.target, list(program.walk())
         self.producers = {value: node for node in self.nodes for value in node.outputs}
-        self.flows = [step for step in program.flows() if all(map(_is_float, step))]
+        self.flows = [step for step in program.flows() if all(v.is_float for v in step)]
+        self.constants = [value for value in self.bounds if value.is_known and value.is_float]
 
     def having(self, traits: Trait) -> Iterator[Node]:
         return (node for node in self.nodes if node.has(traits))
@@ -67,6 +67,9 @@ class _Graph:
     def onward(self, start: Iterable[Value], passes: Callable[[Value], bool]) -> dict[Value, Value]:
         return reachable(start, (step for step in self.flows if passes(step[1])))
 
+    def through(self, start: Iterable[Value], passes: Callable[[Node], bool]) -> dict[Value, Value]:
+        return self.onward(start, lambda value: self.made_by(value, passes))
+
     @functools.cached_property
     def steps_back(self) -> dict[Reach, Steps]:
         back = [(new, old) for old, new in self.flows]
@@ -78,10 +81,6 @@ class _Graph:
         }
 
 
-def _is_float(value: Value) -> bool:
-    return dtypes.is_float(value.dtype)
-
-
 def _starts_afresh(node: Node) -> bool:
     return node.kind == "product" or node.has(Trait.NORM)
 
@@ -89,11 +88,6 @@ def _starts_afresh(node: Node) -> bool:
 def _is_an_activation(node: Node) -> bool:
     """A clip is not, since it may be the floor of a logarithm."""
     return node.has(Trait.NORM | Trait.EXPONENTIAL | Trait.ACTIVATION) and node.op != "clip"
-
-
-def _is_large(value: Value) -> bool:
-    size = dims.size(value.shape)
-    return not isinstance(size, int) or size > LARGE
 
 
 def _operands(nodes: Iterable[Node], why: str = "which could magnify its error") -> Found:
@@ -111,15 +105,13 @@ def _counts(graph: _Graph) -> Found:
     """Ids, counts and areas past the integers that the target holds, and what is added to them."""
     whole: set[Value] = set()
     large: dict[Value, str] = {}
-    for node in (node for node in graph.nodes if node.outputs and _is_float(node.output)):
-        variables = [v for v in node.inputs if _is_float(v) and not graph.is_constant(v)]
-        is_weighted = (
-            node.kind == "product" and not variables[1:] and not _has_whole_weights(graph, node)
-        )
-        starts = node.op in ("cast", "arange") or node.has(Trait.WHOLE)
-        if (not is_weighted and (whole.issuperset(variables) if variables else starts)) or node.has(
-            Trait.WHOLE
-        ):
+    for node in (node for node in graph.nodes if node.outputs and node.output.is_float):
+        variables = [v for v in node.inputs if v.is_float and not graph.is_constant(v)]
+        is_weighted = node.kind == "product" and not variables[1:]
+        starts = node.op in ("cast", "arange")
+        follows = whole.issuperset(variables) if variables else starts
+        follows = follows and (not is_weighted or _has_whole_weights(graph, node))
+        if follows or node.has(Trait.WHOLE):
             whole.add(node.output)
         carries = node.kind == "move" or node.has(Trait.SUM | Trait.EXACT) or node.op == "cast"
         is_count = node.output in whole or (carries and not large.keys().isdisjoint(variables))
@@ -130,38 +122,28 @@ def _counts(graph: _Graph) -> Found:
 
 def _has_whole_weights(graph: _Graph, product: Node) -> bool:
     weights = (graph.sizes.constants[v] for v in product.inputs if graph.is_constant(v))
-    return all((piece == np.rint(piece)).all() for weight in weights for piece in pieces(weight))
+    return all(map(_is_whole, weights))
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    return all((piece == np.rint(piece)).all() for piece in pieces(array))
 
 
 def _labels(graph: _Graph) -> Found:
     """Tables of whole numbers that the target would round, and what is looked up in them."""
-
-    def is_one(value: Value) -> bool:
-        if (
-            not 2**graph.target.bits < graph.bounds[value].peak <= 2**24
-            or dims.size(value.shape) == 1
-        ):
-            return False
-        is_whole = all((piece == np.rint(piece)).all() for piece in pieces(value.array()))
-        return is_whole and not is_held_by(graph.target.name, value.array())
-
-    tables = [
-        value for value in graph.bounds if value.is_known and _is_float(value) and is_one(value)
-    ]
-    moved = graph.onward(
-        tables, lambda v: graph.made_by(v, lambda n: n.has(Trait.EXACT | Trait.SUM))
-    )
-    return (
-        (value, f"whole numbers from the table {table.name!r}") for value, table in moved.items()
-    )
+    large = (v for v in graph.constants if 2**graph.target.bits < graph.bounds[v].peak <= 2**24)
+    whole = (value for value in large if dims.size(value.shape) > 1 and _is_whole(value.array()))
+    tables = [value for value in whole if not is_held_by(graph.target.name, value.array())]
+    moved = graph.through(tables, lambda node: node.has(Trait.EXACT | Trait.SUM))
+    return ((v, f"whole numbers from the table {table.name!r}") for v, table in moved.items())
 
 
 def _angles(graph: _Graph) -> Found:
     def is_large(x: Value) -> bool:
+        if graph.bounds[x].peak <= _MODEST_ANGLE:
+            return False
         is_unknown = x in graph.sizes.varying or x in graph.sizes.synthetic
-        return graph.bounds[x].peak > _MODEST_ANGLE and (
-            is_unknown or graph.sizes.overall(x) > _MODEST_ANGLE
-        )
+        return is_unknown or graph.sizes.overall(x) > _MODEST_ANGLE
 
     return _operands(node for node in graph.having(Trait.PERIODIC) if is_large(node.inputs[0]))
 
@@ -170,7 +152,7 @@ def _poles(graph: _Graph) -> Found:
     """The operands of logarithms, roots and divisions. A small floor does not make those safe."""
     for node in graph.nodes:
         position = 0 if node.op in ("sqrt", "std") else node.signature.pole
-        if position is None or not _is_float(x := node.inputs[position]):
+        if position is None or not (x := node.inputs[position]).is_float:
             continue
         is_polynomial = node.op == "power" and graph.bounds[node.inputs[1]].low >= 1
         is_far = node.has(Trait.DIVISION) and graph.bounds[x].floor >= 1
@@ -187,16 +169,17 @@ def _norms_before_poles(graph: _Graph) -> Found:
     return ((node.inputs[0], poles[reached[node.output]]) for node in norms)
 
 
-def _integers(graph: _Graph) -> Found:
-    def makes_integers(node: Node) -> bool:
-        is_cast = node.op in ("cast", "quantize") and node.output.dtype in dtypes.INTEGERS
-        return is_cast or (node.has(Trait.WHOLE) and node.has(Trait.STEP))
+def makes_integers(node: Node) -> bool:
+    is_cast = node.op in ("cast", "quantize") and node.output.dtype in dtypes.INTEGERS
+    return is_cast or (node.has(Trait.WHOLE) and node.has(Trait.STEP))
 
+
+def _integers(graph: _Graph) -> Found:
     return _operands(filter(makes_integers, graph.nodes), "which makes whole numbers of it")
 
 
 def _raw_differences(graph: _Graph) -> Found:
-    """As in a variance or a squared distance, whose terms are large and nearly equal."""
+    """Differences of terms that are large and nearly equal, as in a variance or a distance."""
     inputs = (value for value in graph.program.inputs() if not value.load)
     raw = graph.onward(inputs, lambda value: not graph.made_by(value, _is_an_activation))
 
@@ -210,12 +193,10 @@ def _raw_differences(graph: _Graph) -> Found:
     def cancels(node: Node) -> bool:
         if node.op == "add":
             negates = any(graph.made_by(uncast(value), is_negated) for value in node.inputs)
-            return all(v in raw for v in node.inputs) and (
-                negates or sum(map(is_square, node.inputs)) == 1
-            )
-        return node.op in ("subtract", "variance") and all(
-            v in raw or graph.is_constant(v) for v in node.inputs
-        )
+            has_one_square = sum(map(is_square, node.inputs)) == 1
+            return all(value in raw for value in node.inputs) and (negates or has_one_square)
+        are_raw = (value in raw or graph.is_constant(value) for value in node.inputs)
+        return node.op in ("subtract", "variance") and all(are_raw)
 
     return _operands(filter(cancels, graph.nodes), "whose terms may nearly cancel")
 
@@ -224,16 +205,14 @@ def _offsets(graph: _Graph) -> Found:
     """Sums in which a constant dwarfs what varies, up to the product or norm that takes them."""
     found: dict[Value, str] = {}
     for node in graph.having(Trait.SUM):
-        for offset, x in (node.inputs, node.inputs[::-1]) if _is_float(node.output) else ():
+        for offset, x in (node.inputs, node.inputs[::-1]) if node.output.is_float else ():
             if _is_an_offset(graph, offset, x):
                 found |= dict.fromkeys([offset, node.output], f"{node} has a large offset")
     for value in (value for value in graph.program.inputs() if not value.is_known):
         low, high = bound = graph.bounds[value]
         if 0 < _DWARFS * (high - low) < bound.floor:
             found[value] = f"the numbers of {value.name!r} differ only in their last bits"
-    carried = graph.onward(
-        found, lambda v: graph.made_by(v, lambda n: n.kind == "move" or n.has(Trait.SUM))
-    )
+    carried = graph.through(found, lambda node: node.kind == "move" or node.has(Trait.SUM))
     return ((value, found[source]) for value, source in carried.items())
 
 
@@ -243,23 +222,16 @@ def _is_an_offset(graph: _Graph, offset: Value, x: Value) -> bool:
     if graph.bounds[offset].floor <= 1 and graph.bounds[offset].peak <= _DWARFS:
         return False
     sizes = np.abs(dtypes.widen(graph.sizes.constants[offset]))
-    return bool(
-        sizes.size
-        and np.median(sizes)
-        > _DWARFS * max(graph.sizes.overall(x), graph.sizes.overall(x, ASSURED))
-        and graph.bounds[offset].peak < 1e8
-    )
+    varies = max(graph.sizes.overall(x), graph.sizes.overall(x, ASSURED))
+    is_a_mask = graph.bounds[offset].peak >= 1e8
+    return bool(sizes.size and np.median(sizes) > _DWARFS * varies and not is_a_mask)
 
 
 def _masks(graph: _Graph) -> Found:
     """Masks and sentinels, and what they are joined to. Beside -10000, a score has steps of 8."""
-    joins = [
-        (new, old)
-        for new, old in graph.steps_back[Reach.TO_PRODUCT]
-        if not graph.made_by(new, _is_an_activation)
-    ]
+    back, constants = graph.steps_back[Reach.TO_PRODUCT], graph.constants
+    joins = (step for step in back if not graph.made_by(step[0], _is_an_activation))
     scores = reachable((node.inputs[0] for node in graph.having(Trait.SOFTMAX)), joins)
-    constants = [value for value in graph.bounds if value.is_known and _is_float(value)]
     masks = [v for v in constants if v in scores and measure(v.array()).finite.low <= -_LEAST_MASK]
     for value, mask in graph.onward(masks, scores.__contains__).items():
         yield value, f"it holds the mask {mask.name!r}"
@@ -285,17 +257,14 @@ def _scores(graph: _Graph) -> Found:
         return is_unbounded or graph.sizes.overall(x) > limit
 
     exponentials = (n for n in graph.having(Trait.EXPONENTIAL) if not n.has(Trait.ACTIVATION))
-    powers = (
-        n for n in graph.nodes if n.op == "power" and graph.bounds[n.inputs[1]].peak > _MODEST_ANGLE
-    )
+    powers = (node for node in graph.nodes if node.op == "power")
+    powers = (node for node in powers if graph.bounds[node.inputs[1]].peak > _MODEST_ANGLE)
     return _operands([*filter(is_large, exponentials), *powers], "and may be large")
 
 
 def _decisions(graph: _Graph) -> Found:
     """`x == max(x)` needs one precision on both sides, and `x > 0` the smallest numbers."""
-    tests = (
-        node for node in graph.nodes if node.op in ("cast", "sign") and node.output.dtype == "bool"
-    )
+    tests = (n for n in graph.nodes if n.op in ("cast", "sign") and n.output.dtype == "bool")
     nodes = [*graph.having(Trait.STEP | Trait.SORT | Trait.POSITION | Trait.WHOLE), *tests]
     return _operands(nodes, "whose result may hang on its last bit")
 
@@ -312,19 +281,19 @@ def _unknown_ops(graph: _Graph) -> Found:
 
 def _residual_streams(graph: _Graph) -> Found:
     """Chains of sums of tensors, in which each sum would add its rounding to the rest."""
-    sums = {
-        n.output: n
-        for n in graph.nodes
-        if n.op == "add" and not any(map(graph.is_constant, n.inputs))
-    }
+    adds = (node for node in graph.nodes if node.op == "add")
+    sums = {node.output: node for node in adds if not any(map(graph.is_constant, node.inputs))}
     for value, node in sums.items() if not graph.trusts else ():
         for term in (term for term in node.inputs if uncast(term) in sums):
             yield from ((v, "a residual stream, which no norm bounds") for v in (term, value))
 
 
 class Rule(NamedTuple):
-    """is_exact: no product may round the tensors either.
-    is_about_bits: it holds only for a source with as many bits as the target."""
+    """A way to find sensitive tensors.
+
+    is_exact: no product may round the tensors either.
+    is_about_bits: it holds only for a source with as many bits as the target.
+    """
 
     find: Callable[[_Graph], Found]
     reach: Reach
@@ -361,21 +330,14 @@ def needs_of(
     found: dict[Value, Need] = {}
     has_bits_to_lose = any(narrowing.rounds(value.dtype) for value in graph.bounds)
     for rule in (rule for rule in RULES if has_bits_to_lose or not rule.is_about_bits):
-        reasons = {
-            value: reason for value, reason in reversed(list(rule.find(graph))) if _is_float(value)
-        }
-        for value, root in reachable(
-            reasons, graph.steps_back[rule.reach] if reasons else []
-        ).items():
+        reasons = {v: reason for v, reason in reversed(list(rule.find(graph))) if v.is_float}
+        steps = graph.steps_back[rule.reach] if reasons else []
+        spares_tables = not rule.is_exact and rule.find is not _decisions
+        for value, root in reachable(reasons, steps).items():
             is_rounded = narrowing.rounds(value.dtype) or not rule.is_about_bits
             # A table loses no more by its rounding than the activations that it stands for.
-            is_spared = (
-                not rule.is_exact
-                and value is not root
-                and graph.is_constant(value)
-                and _is_large(value)
-            )
-            is_spared &= rule.find is not _decisions
+            is_table = value is not root and graph.is_constant(value) and value.is_large
+            is_spared = spares_tables and is_table
             if value not in found and is_rounded and not is_spared:
                 found[value] = Need(reasons[root], rule.is_exact)
     return found

@@ -44,7 +44,7 @@ def within_limits(
     on_loss: Callable[[Value, str], Any] = lambda value, loss: None,
     scales: Mapping[str, float] = {},
 ) -> Interpreter:
-    """One in which some values underflow, and overflow if asked, as they would in these dtypes.
+    """Make an interpreter in which some values underflow, and overflow if asked, in these dtypes.
 
     Nothing else is rounded. `on_loss` hears of each "overflow" and "underflow".
     """

@@ -32,19 +32,18 @@ class Trials:
         return (pickle.load(self._file) for _ in range(self._count))
 
     def error_of(self, interpreter: Interpreter, with_integers: bool) -> float:
-        """with_integers: count the outputs that are no floats too, such as the places of maxima."""
+        """Measure the error. `with_integers` counts outputs such as the places of maxima too."""
         worst = 0.0
         for entry, inputs, wanted in self:
             if interpreter.rounded:
-                pairs = zip(inputs, interpreter.program.functions[entry].fed)
-                inputs = [
-                    dtypes.convert(x, v.dtype) if v.dtype in dtypes.ALL else x for x, v in pairs
-                ]
+                types = (value.dtype for value in interpreter.program.functions[entry].fed)
+                pairs = zip(inputs, types)
+                inputs = [dtypes.convert(x, to) if to in dtypes.ALL else x for x, to in pairs]
             for got, want in zip(replace(interpreter, entry=entry).run(inputs), wanted):
                 if dtypes.is_float(want.dtype) or (with_integers and want.dtype.name in dtypes.ALL):
                     worst = max(worst, relative_error(got, want))
         return worst
 
     def error_as_stated(self, interpreter: Interpreter, with_integers: bool) -> float:
-        """With every rounding that the program states, as a device without shortcuts runs it."""
+        """Measure with every rounding that the program states, as a device without shortcuts."""
         return self.error_of(replace(interpreter, rounded=True), with_integers)

@@ -6,6 +6,7 @@ that broadcasts to its tensor, after a first axis with one entry for each of the
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
@@ -35,7 +36,7 @@ _DRIFTED = 2.0**24  # a bound that shows a long way from the last norm
 
 
 class Sizes:
-    """`sizes[value]` is a tensor's size.
+    """The typical sizes of a program's tensors, as `sizes[value]`.
 
     varying: the tensors that grow and shrink with an input that has no range.
     raw: those of them that no product has mixed, so that any channel may be of any size.
@@ -58,40 +59,24 @@ class Sizes:
         self.column_lengths: dict[Node, np.ndarray] = {}
         nodes, self._cached = list(program.walk()), {v: c.written for c in caches for v in c.read}
         unknown = [v for graph in program.functions.values() for v in graph.fed]
-        unknown += [
-            v
-            for node in nodes
-            if node.kind == "control" or intervals.is_unknown(node)
-            for v in node.outputs
-        ]
-        unknown = [value for value in unknown if dtypes.is_float(value.dtype)]
-        flows = [(old, new) for old, new in program.flows() if dtypes.is_float(new.dtype)]
+        opaque = [node for node in nodes if node.kind == "control" or intervals.is_unknown(node)]
+        unknown += [value for node in opaque for value in node.outputs]
+        unknown = [value for value in unknown if value.is_float]
+        flows = [(old, new) for old, new in program.flows() if new.is_float]
         growing = [step for step in flows if bounds[step[1]].peak > _UNBOUNDED]
-        free = [
-            v
-            for v in unknown
-            if v not in ranged and bounds[v].peak > _UNBOUNDED and v not in self._cached
-        ]
+        free = [v for v in unknown if bounds[v].peak > _UNBOUNDED]
+        free = [value for value in free if value not in ranged and value not in self._cached]
         self.varying = reachable(free, growing).keys()
         weighted = {node.output for node in nodes if node.kind == "product"}
         self.raw = reachable(free, (step for step in growing if step[1] not in weighted)).keys()
-        looked_up = (
-            n.output
-            for n in nodes
-            if n.op == "take" and n.inputs[0].rank > 1 and n.inputs[0].is_known
-        )
+        lookups = (node for node in nodes if node.op == "take" and node.inputs[0].is_known)
+        looked_up = (node.output for node in lookups if node.inputs[0].rank > 1)
         self.synthetic = bounds.keys() - reachable([*unknown, *weighted, *looked_up], flows).keys()
         with np.errstate(all="ignore"):
-            for node in nodes:
-                for value in node.outputs:
-                    if (
-                        dtypes.is_float(value.dtype)
-                        and value not in self.constants
-                        and node.op != "call"
-                    ):
-                        rule = _RULES.get(node.op, _smallest)
-                        if not intervals.is_unknown(node):
-                            self._sizes[value] = self._settled(value, rule(self, node, value))
+            for node in (n for n in nodes if n.op != "call" and not intervals.is_unknown(n)):
+                for value in (v for v in node.outputs if v.is_float and v not in self.constants):
+                    size = _RULES.get(node.op, _smallest)(self, node, value)
+                    self._sizes[value] = self._settled(value, size)
 
     def __getitem__(self, value: Value) -> Size:
         if value not in self._sizes:
@@ -101,11 +86,8 @@ class Sizes:
     def least(self, value: Value) -> np.ndarray:
         """In each case, the size of the smallest channel. A constant's zeros do not count."""
         size = self[value].reshape(3, -1)
-        return (
-            size.min(1, initial=np.inf, where=size[NOMINAL] > 0)
-            if size[NOMINAL].any()
-            else size[:, 0]
-        )
+        is_live = size[NOMINAL] > 0
+        return size.min(1, initial=np.inf, where=is_live) if is_live.any() else size[:, 0]
 
     def overall(self, value: Value, case: int = NOMINAL) -> float:
         """The root mean square of the channels' sizes."""
@@ -117,25 +99,18 @@ class Sizes:
 
     def _of_a_source(self, value: Value) -> Size:
         peak = self.bounds.get(value, intervals.ONE).peak
-        if not dtypes.is_float(value.dtype):
+        if not value.is_float:
             return _cases((1, peak, peak) if value.dtype in ("int8", "uint8") else (1, 1, 1), value)
         if value in self.constants:
             return _of_a_constant(self.constants[value])[None].repeat(3, 0)
         if written := [v for v in self._cached.get(value, ()) if v in self._sizes]:
             return _cases(np.min([self.least(v) for v in written], 0), value)
-        return (
-            _cases((0, peak, peak), value)
-            if value in self._ranged and peak < math.inf
-            else _cases((0, 0, 1), value)
-        )
+        is_ranged = value in self._ranged and peak < math.inf
+        return _cases((0, peak, peak) if is_ranged else (0, 0, 1), value)
 
     def _settled(self, value: Value, size: Size) -> Size:
-        is_aligned = size.ndim == value.rank + 1 and size[0].size <= _MOST_CHANNELS
-        if not (
-            is_aligned
-            and size.size
-            and all(n in (1, m) for n, m in zip(size.shape[1:], value.shape))
-        ):
+        is_aligned = size.ndim == value.rank + 1 and 0 < size[0].size <= _MOST_CHANNELS
+        if not (is_aligned and all(n in (1, m) for n, m in zip(size.shape[1:], value.shape))):
             size = _collapsed(size, value)
         if typical := self.observed.get(value):
             shape = size[NOMINAL] / (np.median(size[NOMINAL]) or math.inf)
@@ -160,30 +135,24 @@ def _of_a_constant(array: np.ndarray) -> np.ndarray:
     if sum(size > 1 for size in array.shape) <= 1 and array.size <= _MOST_CHANNELS:
         return np.nan_to_num(np.abs(dtypes.convert(array, "float64")), posinf=0)
     rows = array.reshape(-1, array.shape[-1]) if array.size else np.zeros((1, 1))
-    sizes = np.abs(dtypes.widen(rows[:: len(rows) // 251 + 1])).clip(
-        max=_OUTLIER * typical_size(array)
-    )
+    sizes = np.abs(dtypes.widen(rows[:: len(rows) // 251 + 1]))
+    sizes = sizes.clip(max=_OUTLIER * typical_size(array))
     return np.sqrt(np.mean(np.square(sizes), 0)).reshape(*[1] * (array.ndim - 1), -1)
 
 
 def _aligned(size: Size, result: Value) -> Size:
-    """As broadcasting aligns it."""
-    missing = result.rank + 1 - size.ndim
-    return (
-        size.reshape(3, *[1] * missing, *size.shape[1:])
-        if missing >= 0
-        else _collapsed(size, result)
-    )
+    """Give a size the rank of a result, as broadcasting would."""
+    if (missing := result.rank + 1 - size.ndim) < 0:
+        return _collapsed(size, result)
+    return size.reshape(3, *[1] * missing, *size.shape[1:])
 
 
 def _combined(combine: Callable[[Size, Size], Size], parts: list[Size], result: Value) -> Size:
     total, *others = (_aligned(part, result) for part in parts)
     for other in others:
         pairs = list(zip(total.shape, other.shape))
-        if (
-            any(1 != m != n != 1 for m, n in pairs)
-            or math.prod(map(max, pairs)) > 3 * _MOST_CHANNELS
-        ):
+        is_too_large = math.prod(map(max, pairs)) > 3 * _MOST_CHANNELS
+        if is_too_large or any(1 != m != n != 1 for m, n in pairs):
             other = _collapsed(other, result)
         total = combine(total, other)
     return total
@@ -195,29 +164,27 @@ def _along(size: Size, axis: int, result: Value) -> Size:
 
 
 def _smallest(sizes: Sizes, node: Node, result: Value) -> Size:
-    """That of the smallest operand. Zeros, as of a pad, are exact in any dtype."""
+    """Take the size of the smallest operand. Zeros, as of a pad, are exact in any dtype."""
     operands = [*node.data, *(v for region in node.regions for v in region.outputs)]
     operands = operands or node.inputs
     operands = [v for v in operands if sizes.bounds[v].peak and not sizes.is_unfilled(v)]
-    floats = [v for v in operands if dtypes.is_float(v.dtype)] or operands
+    floats = [v for v in operands if v.is_float] or operands
     if not floats:
         return _cases((1, 1, 1), result)
-    keeps_places = node.kind == "elementwise" or node.has(
-        Trait.POOL | Trait.SAME_SHAPE | Trait.ADDS_UP
-    )
+    keeps_places = node.kind == "elementwise"
+    keeps_places |= node.has(Trait.POOL | Trait.SAME_SHAPE | Trait.ADDS_UP)
     keeps_places |= node.op in ("where", "pad", "broadcast_to", "identity", "barrier")
     keeps_places &= node.attrs.get("keepdims", True)
     parts = [sizes[v] if keeps_places else _collapsed(sizes[v], result) for v in floats]
     size = _combined(np.minimum, parts, result)
-    is_linear = (
-        node.signature.gain < math.inf or node.has(Trait.ACTIVATION) or node.kind != "elementwise"
-    )
-    size = size * _PASSED if node.has(Trait.ACTIVATION) else size
+    if node.has(Trait.ACTIVATION):
+        return size * _PASSED
+    is_linear = node.signature.gain < math.inf or node.kind != "elementwise"
     return size if is_linear else np.minimum(size, 1)
 
 
 def _sum(sizes: Sizes, node: Node, result: Value) -> Size:
-    """That of the larger term. A mask or a table may be zero just where the other term is tiny."""
+    """Take the size of the larger term. A mask may be zero just where the other term is tiny."""
 
     def term(value: Value) -> Size:
         size = sizes[value]
@@ -237,14 +204,11 @@ def _reshaped(sizes: Sizes, node: Node, result: Value) -> Size:
     size, old, new = sizes[node.inputs[0]], node.inputs[0].shape, result.shape
     axes = [axis for axis, count in enumerate(size.shape[1:]) if count > 1]
     for step in (1, -1) if axes else ():  # the sizes on one side may be symbolic
-        before, after = (
-            list(itertools.accumulate(x[::step], _times, initial=1)) for x in (old, new)
-        )
+        before, after = _element_counts(old[::step]), _element_counts(new[::step])
         places = sorted(axis if step > 0 else len(old) - 1 - axis for axis in axes)
-        starts = [at for at in range(places[0] + 1) if before[at] and before[at] in after]
-        stops = [
-            at for at in range(places[-1] + 1, len(before)) if before[at] and before[at] in after
-        ]
+        common = [at for at, count in enumerate(before) if count and count in after]
+        starts = [at for at in common if at <= places[0]]
+        stops = [at for at in common if at > places[-1]]
         if starts and stops and before[stops[0]] // before[starts[-1]] <= _MOST_CHANNELS:
             low, high = before[starts[-1]], before[stops[0]]
             spans = (
@@ -255,15 +219,16 @@ def _reshaped(sizes: Sizes, node: Node, result: Value) -> Size:
     return _collapsed(size, result)
 
 
-def _times(total: int, size: dims.Dim) -> int:
-    return total * size if isinstance(size, int) else 0
+def _element_counts(shape: dims.Shape) -> list[int]:
+    """Count the elements of each leading part of a shape. From a symbolic size on, it is 0."""
+    sizes = (size if isinstance(size, int) else 0 for size in shape)
+    return list(itertools.accumulate(sizes, operator.mul, initial=1))
 
 
 def _sliced(sizes: Sizes, node: Node, result: Value) -> Size:
     size = sizes[node.inputs[0]]
-    for axis, start, count, step in zip(
-        *(node.attrs[k] for k in ("axes", "starts", "counts", "steps"))
-    ):
+    spans = (node.attrs[key] for key in ("axes", "starts", "counts", "steps"))
+    for axis, start, count, step in zip(*spans):
         if size.shape[axis + 1] > 1 and dims.is_static((start, count)):
             size = size.take(start + step * np.arange(count), axis + 1)
     return size
@@ -273,8 +238,7 @@ def _looked_up(sizes: Sizes, node: Node, result: Value) -> Size:
     """A run may choose nothing but the smallest row of a table."""
     table = node.inputs[0]
     if table not in sizes.constants or node.attrs["axis"] == table.rank - 1:
-        size = sizes.least(table)
-        return _cases(size, result)
+        return _cases(sizes.least(table), result)
     size, array = sizes[table], sizes.constants[table]
     return _aligned(np.minimum(size.reshape(3, -1), smallest_line(array)), result)
 
@@ -322,15 +286,17 @@ def _quotient(sizes: Sizes, node: Node, result: Value) -> Size:
 
 
 def _power(sizes: Sizes, node: Node, result: Value) -> Size:
-    exponent = sizes.bounds[node.inputs[1]] if node.op == "power" else None
-    if exponent and not 0 < exponent.low == exponent.high:
+    degree = node.signature.degree
+    if node.op == "power":
+        low, high = sizes.bounds[node.inputs[1]]
+        degree = low if low == high else 0
+    if degree <= 0:
         return _cases((0, 0, 1), result)
-    degree = exponent.low if exponent else node.signature.degree
-    return (
-        _aligned(sizes[node.inputs[0]], result) ** degree
-        if degree > 0
-        else _cases((0, 0, 1), result)
-    )
+    return _aligned(sizes[node.inputs[0]], result) ** degree
+
+
+def _transposed(sizes: Sizes, node: Node, result: Value) -> Size:
+    return sizes[node.inputs[0]].transpose(0, *(axis + 1 for axis in node.attrs["axes"]))
 
 
 def _norm(sizes: Sizes, node: Node, result: Value) -> Size:
@@ -371,9 +337,7 @@ _RULES: dict[str, Callable[[Sizes, Node, Value], Size]] = {
     **dict.fromkeys(ops_with(Trait.PROBABILITY), lambda sizes, node, y: _cases((0, 0, 0.5), y)),
     **dict.fromkeys(["prod", "cumprod"], lambda sizes, node, y: _cases((0, 0, 1), y)),
     "multiply": lambda sizes, node, y: _combined(np.multiply, [sizes[v] for v in node.inputs], y),
-    "transpose": lambda sizes, node, y: sizes[node.inputs[0]].transpose(
-        0, *(1 + np.array(node.attrs["axes"], int))
-    ),
+    "transpose": _transposed,
     "prelu": lambda sizes, node, y: sizes[node.inputs[0]],
     "divide": _quotient,
     "slice": _sliced,

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import dtypes
 from ..formats import Format
-from ..graph.casts import copied_operand
-from ..graph.program import Node, Program, Value, reachable
+from ..graph.casts import is_copy
+from ..graph.program import Node, Program, Value, edges, reachable
 from ..graph.signatures import Trait, ops_with
 from . import intervals
 from .magnitudes import measure, smallest_element, smallest_line, typical_size
@@ -25,7 +24,7 @@ _NONE, _ANY = np.zeros(3), np.full(3, np.inf)
 
 
 class Tolerance(NamedTuple):
-    """assured: on any input. nominal: where the inputs are large, in the unit of nominal sizes."""
+    """The error that is allowed on any input, and where inputs are large, in nominal sizes."""
 
     assured: float
     nominal: float
@@ -42,11 +41,10 @@ class _Tolerances:
         self.allowed: dict[Value, Errors] = {}  # by the users
         self._weights: set[Value] = set()  # of products
         # A typical size leaves out the masks and sentinels among a tensor's numbers.
-        known = (v for v in sizes.bounds if v.is_known and dtypes.is_float(v.dtype))
+        known = (v for v in sizes.bounds if v.is_known and v.is_float)
         large = (value for value in known if sizes.bounds[value].peak > 2**target.bits)
         joins = (n for n in program.walk() if n.kind == "move" or n.has(Trait.SUM | Trait.EXACT))
-        steps = ((old, new) for node in joins for old in node.inputs for new in node.outputs)
-        self._with_sentinels = reachable(large, steps)
+        self._with_sentinels = reachable(large, edges(joins))
         entries = program.uncalled()
         for name, graph in program.functions.items():
             for value in graph.outputs:  # stated ranges say how large an output is meant to be
@@ -58,11 +56,10 @@ class _Tolerances:
                 for value, result in zip(region.outputs, node.outputs):
                     self._limit(value, self.allowed.get(result, _ANY))
             for position, value in enumerate(node.inputs):
-                if dtypes.is_float(value.dtype):
-                    self._limit(
-                        value, np.nan_to_num(self._allowed_by(node, position), posinf=np.inf)
-                    )
-        floats = [value for value in program.values() if dtypes.is_float(value.dtype)]
+                if value.is_float:
+                    errors = self._allowed_by(node, position)
+                    self._limit(value, np.nan_to_num(errors, posinf=np.inf))
+        floats = [value for value in program.values() if value.is_float]
         self.found = {value: self._tolerance(value) for value in floats}
         self._allow_for_exact_copies(program)
 
@@ -83,14 +80,9 @@ class _Tolerances:
         if peak > self.target.largest or error < 2**8 * self.target.loss:
             array = self.sizes.constants[value]
             # Real numbers may lie among masks and sentinels, so there each element counts.
-            is_huge = (
-                peak > self.target.largest and measure(array).finite.peak > self.target.largest
-            )
-            own = (
-                smallest_element(array)
-                if is_huge
-                else min(smallest_line(array), typical_size(array) or math.inf)
-            )
+            is_huge = min(peak, measure(array).finite.peak) > self.target.largest
+            usual = min(smallest_line(array), typical_size(array) or math.inf)
+            own = smallest_element(array) if is_huge else usual
             error = max(error * (not is_huge or value in self._weights), self.share * own)
         return Tolerance(error, error)
 
@@ -102,17 +94,16 @@ class _Tolerances:
             if (node.has(Trait.EXACT) or node.op == "cast") and exact.issuperset(nonzero):
                 exact.update(node.outputs)
         for value in exact & self.found.keys():
-            self.found[value] = self.found[value]._replace(
-                assured=max(self.found[value].assured, self.target.loss)
-            )
+            assured, nominal = self.found[value]
+            self.found[value] = Tolerance(max(assured, self.target.loss), nominal)
 
     def _allowed_by(self, node: Node, position: int) -> Errors:
         """The error in one operand that leaves the node's result as good as it has to be."""
         if node.has(Trait.CACHE | Trait.TEST) or node.op == "shape_of":
             return _ANY
-        if not (node.outputs and node.pure and dtypes.is_float(node.output.dtype)):
+        if not (node.outputs and node.pure and node.output.is_float):
             return _NONE
-        if node.kind == "move" or copied_operand(node) is not None:
+        if node.kind == "move" or is_copy(node):
             return np.min([self.allowed.get(value, _ANY) for value in node.outputs], 0)
         if node.has(Trait.EXPONENTIAL):
             return np.full(3, self.share / max(abs(node.attrs.get("beta", 1)), 1))
@@ -121,9 +112,8 @@ class _Tolerances:
         if node.has(Trait.NORM) and not position:
             squares = np.square(self.sizes[node.inputs[0]])
             squares = squares.mean(tuple(axis + 1 for axis in node.attrs["axes"])).reshape(3, -1)
-            return self.share * np.sqrt(
-                squares.min(1) + abs(node.attrs["epsilon"]) * np.array([1, 1, 0])
-            )
+            epsilon = abs(node.attrs["epsilon"]) * np.array([1, 1, 0])
+            return self.share * np.sqrt(squares.min(1) + epsilon)
         gain = _GAINS.get(node.op)
         return self.of(node.output) / (gain(self, node, position) if gain else node.signature.gain)
 
@@ -139,9 +129,7 @@ class _Tolerances:
         self._weights.add(weight)
         if x in self.sizes.raw:  # any row of the weight may meet the largest input
             return _NONE
-        live = (
-            columns[NOMINAL][lengths > 0] if columns.shape[1] == len(lengths) else columns[NOMINAL]
-        )
+        live = columns[NOMINAL][lengths > 0 if columns.shape[1] == len(lengths) else ...]
         return np.full(3, live.min(initial=np.inf) / (root * self.sizes.overall(x)))
 
     def factor(self, value: Value) -> Errors:
@@ -156,11 +144,17 @@ def _of_a_quotient(found: _Tolerances, node: Node, position: int) -> Errors | fl
     divisor = node.inputs[1]
     if position:
         return math.inf
-    return 1 / (
-        found.sizes.least(divisor)
-        if divisor in found.sizes.constants
-        else np.float64(found.sizes.bounds[divisor].floor)
-    )
+    if divisor in found.sizes.constants:
+        return 1 / found.sizes.least(divisor)
+    return 1 / np.float64(found.sizes.bounds[divisor].floor)
+
+
+def _of_a_sum(found: _Tolerances, node: Node, position: int) -> float:
+    return intervals.total(intervals.ONE, intervals.count_of(node)).peak
+
+
+def _of_a_factor(found: _Tolerances, node: Node, position: int) -> Errors:
+    return np.maximum(found.factor(node.inputs[position - 1]), node.op == "prelu")
 
 
 def _of_a_batch_norm(found: _Tolerances, node: Node, position: int) -> float:
@@ -170,16 +164,10 @@ def _of_a_batch_norm(found: _Tolerances, node: Node, position: int) -> float:
 
 # The gains that are no constant of the op's row: by how much an error in an operand may grow.
 _GAINS: Mapping[str, Callable[[_Tolerances, Node, int], Errors | float]] = {
-    **dict.fromkeys(
-        ["sum", "cumsum"],
-        lambda _, node, at: intervals.total(intervals.ONE, intervals.count_of(node)).peak,
-    ),
+    **dict.fromkeys(["sum", "cumsum"], _of_a_sum),
     **dict.fromkeys(ops_with(Trait.NORM), lambda *_: 1),  # of the weight and the bias
     **dict.fromkeys(["resize", "interpolate"], lambda _, node, at: math.inf if at else 2),
-    **dict.fromkeys(
-        ["multiply", "square"], lambda found, node, at: found.factor(node.inputs[at - 1])
-    ),
-    "prelu": lambda found, node, at: np.maximum(found.factor(node.inputs[at - 1]), 1),
+    **dict.fromkeys(["multiply", "square", "prelu"], _of_a_factor),
     "leaky_relu": lambda _, node, at: max(abs(node.attrs["alpha"]), 1),
     "divide": _of_a_quotient,
     "batch_norm": _of_a_batch_norm,

@@ -15,49 +15,39 @@ from .onnx_subject import FileSubject
 
 
 def with_boundary(subject: FileSubject, options: Options) -> Program:
-    """The scales of a quantized boundary are found in the import, which has them as our ops."""
+    """Cast the inputs and outputs. The import, which has our ops, shows a quantized one's scale."""
     program, meaning, plan = subject.program, subject.meaning, Plan()
     inputs = {value.name: value for value in meaning.main.inputs}
     for value, entry in asked_of_inputs(program, options.input_spec).items():
         if dtype_of(entry) != value.dtype:
-            require_boundary(program, [value])
-            require(
-                value not in program.main.outputs,
-                f"{value.name!r} is an input and an output, so its dtype cannot change",
-            )
-            plan.inputs[value] = (
-                dtype_of(entry),
-                functools.partial(restore_input, meaning, inputs[value.name], entry),
-            )
+            _require_one_side(program, value)
+            restore = functools.partial(restore_input, meaning, inputs[value.name], entry)
+            plan.inputs[value] = dtype_of(entry), restore
     for (_, at), entry in asked_of_outputs(program, options.output_spec).items():
         if dtype_of(entry) != (value := program.main.outputs[at]).dtype:
-            require_boundary(program, [value])
-            require(
-                value not in program.main.inputs,
-                f"{value.name!r} is an input and an output, so its dtype cannot change",
-            )
+            _require_one_side(program, value)
             place = "main", meaning.output_names.index(program.output_names[at])
             plan.outputs["main", at] = functools.partial(_output, subject, place, entry, value)
     return plan.apply(program)
+
+
+def _require_one_side(program: Program, value: Value) -> None:
+    require_boundary(program, [value])
+    is_both = value in program.main.inputs and value in program.main.outputs
+    require(not is_both, f"{value.name!r} is an input and an output, so its dtype cannot change")
 
 
 def _output(
     subject: FileSubject, place: Place, entry: Entry, output: Value, get: Callable[..., Value]
 ) -> Value:
     meaning = subject.meaning
-    tensors = {
-        own: value
-        for value in subject.program.values()
-        for own in subject.values_of(value)
-        if own.constant is None
-    }
+    pairs = ((own, value) for value in subject.program.values() for own in subject.values_of(value))
+    tensors = {own: value for own, value in pairs if own.constant is None}
     tensors[before_our_casts(meaning.main.outputs[place[1]])] = output
 
     def in_the_file(own: Value, dtype: str | None = None) -> Value:
-        require(
-            own in tensors or own.constant is not None,
-            f"it needs {own.name!r}, which is no tensor of the file",
-        )
+        is_there = own in tensors or own.constant is not None
+        require(is_there, f"it needs {own.name!r}, which is no tensor of the file")
         return get(tensors.get(own, own), dtype)
 
     return convert_output(meaning, place, entry, in_the_file)

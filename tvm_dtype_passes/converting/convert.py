@@ -73,12 +73,10 @@ def to_onnx(
 
 @interrupts_kept()
 def convert(given: Any, path: Any, options: Options, measures: bool) -> Conversion:
-    """measures: whether to run the result on the samples, for the report."""
+    """Convert a file. With `measures` the result is run on the samples, for the report."""
     is_path = isinstance(given, str | os.PathLike)
-    require(
-        is_path or isinstance(given, onnx.ModelProto),
-        f"expected an ONNX path or ModelProto, not {type(given).__name__}",
-    )
+    if not (is_path or isinstance(given, onnx.ModelProto)):
+        raise Error(f"expected an ONNX path or ModelProto, not {type(given).__name__}")
     given, path = Path(given) if is_path else given, path and Path(path)
     try:
         if path:
@@ -94,11 +92,8 @@ def convert(given: Any, path: Any, options: Options, measures: bool) -> Conversi
         raise Error(f"the converted model would not be valid ONNX: {fault}")
 
     notes = [f"Left in its own dtype is the {cause}." for cause in subject.trace.left.values()]
-    if document.opset > first_opset:
-        notes.insert(
-            0,
-            f"The opset was raised from {first_opset} to {document.opset} for these dtypes.",
-        )
+    if (opset := document.opset) > first_opset:
+        notes.insert(0, f"The opset was raised from {first_opset} to {opset} for these dtypes.")
     if options.mode is Mode.NARROW_ONLY and (wide := _wide_nodes(program)):
         notes.append(f"These nodes have no float16 form, and compute in float32: {listing(wide)}.")
     graph = document.model.graph
@@ -117,18 +112,13 @@ def _require_destination(path: Path, given: Path | onnx.ModelProto) -> None:
 
 
 def _opened(given: Path | onnx.ModelProto, options: Options) -> FileSubject:
-    """With the shapes and the constants that the options give it."""
+    """Open a model, and give it the shapes and the constants of the options."""
     document = Document.open(given)
-    require(
-        document.opset <= (options.opset or document.opset),
-        f"its opset is {document.opset}, and {option_text('opset', options.opset)} cannot "
-        "lower that",
-        "opset",
-    )
-    has_rms_norm = (options.opset or document.opset) >= _RMS_NORM_OPSET
-    subject = FileSubject(
-        document, options.narrowing or LEGALIZING._replace(sources=()), has_rms_norm
-    )
+    if document.opset > (highest := options.opset or document.opset):
+        option = option_text("opset", highest)
+        raise Error(f"its opset is {document.opset}, and {option} cannot lower that", "opset")
+    narrowing = options.narrowing or LEGALIZING._replace(sources=())
+    subject = FileSubject(document, narrowing, has_rms_norm=highest >= _RMS_NORM_OPSET)
     program = document.imported(options.shapes)[0] if options.shapes else subject.meaning
     document.declare(program, with_sizes=bool(options.shapes))
     if options.params is None:
@@ -145,37 +135,27 @@ def _opened(given: Path | onnx.ModelProto, options: Options) -> FileSubject:
 
 
 def _in_a_suitable_opset(subject: FileSubject, options: Options) -> FileSubject:
-    """One in which the nodes that are to be narrow may be, as far as `opset=` allows."""
-    nodes = list(subject.program.walk())
+    """Raise the opset until the nodes that are to be narrow may be, as far as `opset=` allows."""
     is_strict, is_bfloat16 = options.mode is Mode.NARROW_ONLY, options.precision == "bfloat16"
-    later = (
-        node.attrs.get("narrow_from", 0)
-        for node in nodes
-        if is_strict or (is_bfloat16 and node.kind == "product")
-    )
+    nodes = subject.program.walk()
+    nodes = (node for node in nodes if is_strict or (is_bfloat16 and node.kind == "product"))
+    later = (node.attrs.get("narrow_from", 0) for node in nodes)
     wished = max((opset for opset in later if opset <= (options.opset or opset)), default=0)
-    has_floats = any(value.dtype in subject.narrowing.sources for value in subject.program.values())
-    return _in_opset(
-        subject,
-        max(wished, has_floats * (_BFLOAT16_OPSET if is_bfloat16 else _LEAST_OPSET)),
-        options,
-    )
+    if any(value.dtype in subject.narrowing.sources for value in subject.program.values()):
+        wished = max(wished, _BFLOAT16_OPSET if is_bfloat16 else _LEAST_OPSET)
+    return _in_opset(subject, wished, options)
 
 
 def _in_opset(subject: FileSubject, opset: int, options: Options) -> FileSubject:
     if opset <= (before := subject.document.opset):
         return subject
     try:
-        require(
-            opset <= (options.opset or opset),
-            f"{option_text('opset', options.opset)} allows no more",
-            "opset",
-        )
+        if opset > (options.opset or opset):
+            raise Error(f"{option_text('opset', options.opset)} allows no more", "opset")
         subject.document.raise_opset(opset)
     except Error as error:
-        raise Error(
-            f"these dtypes need opset {opset}, and the model has {before}; {error}"
-        ) from error
+        need = f"these dtypes need opset {opset}, and the model has {before}"
+        raise Error(f"{need}; {error}") from error
     return subject.of(subject.document)
 
 
@@ -194,33 +174,21 @@ def _narrowed(
 
 
 def _wide_nodes(program: Program) -> list[str]:
-    nodes = (
-        node
-        for node in program.walk()
-        if node.origin and node.source and node.op not in ("cast", "shape_of")
-    )
-    return [
-        n.source.name
-        for n in nodes
-        if n.source and any(v.dtype == "float32" for v in (*n.inputs[:1], *n.outputs))
-    ]
+    nodes = (n for n in program.walk() if n.origin and n.op not in ("cast", "shape_of"))
+    wide = (n for n in nodes if any(v.dtype == "float32" for v in (*n.inputs[:1], *n.outputs)))
+    return [node.source.name for node in wide if node.source]
 
 
 def _as_written(decisions: Mapping[Value, Decision], program: Program) -> dict[Value, Decision]:
     """A tensor that its node gives in one dtype may be cast to another for its users."""
-    written = {value.name: value.dtype for value in program.values()}
-    written |= {
-        name: value.dtype for name, value in zip(program.output_names, program.main.outputs)
-    }
+    outputs = dict(zip(program.output_names, program.main.outputs))
+    written = {value.name: value for value in program.values()} | outputs
     found = {}
     for value, decision in decisions.items():
-        dtype = written.get(value.name, decision.dtype)
+        dtype = written[value.name].dtype if value.name in written else decision.dtype
         if dtype != decision.dtype and dtypes.is_float(dtype):
-            reason = (
-                "it is an output"
-                if value.name in program.output_names
-                else "its node computes so, and a cast follows"
-            )
+            reason = "its node computes so, and a cast follows"
+            reason = "it is an output" if value.name in outputs else reason
             decision = Decision(dtype, "kept", reason, decision.range)
         found[value] = decision
     return found

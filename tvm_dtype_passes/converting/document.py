@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import helper
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
 
 from .. import dtypes
 from ..errors import require
@@ -23,15 +25,11 @@ from ..frontends.onnx.tracing import Trace
 from ..graph import dims
 from ..graph.builder import constant
 from ..graph.program import OBJECT, Names, Program
+from .reader import opset_of
 
 _SMALL = 1024  # elements of a constant whose numbers ONNX's shape inference may need
 _MOST_BYTES = 2_000_000_000  # of the tensors in one protobuf, which ends at 2**31
-_ONNX_ERRORS = (
-    onnx.checker.ValidationError,
-    onnx.shape_inference.InferenceError,
-    RuntimeError,
-    ValueError,
-)
+_ONNX_ERRORS = (ValidationError, InferenceError, RuntimeError, ValueError)
 
 
 @dataclasses.dataclass
@@ -63,7 +61,7 @@ class Document:
 
     @property
     def opset(self) -> int:
-        return self.model.opset_imports.get("") or self.model.opset_imports.get("ai.onnx", 1)
+        return opset_of(self.model)
 
     def bind(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Make constants of some inputs."""
@@ -82,12 +80,9 @@ class Document:
         graph, main = self.model.graph, program.main
         known = {value.name: value for value in main.inputs}
         known |= dict(zip(program.output_names, main.outputs))
-        for value in (
-            value
-            for value in (*graph.inputs, *graph.outputs)
-            if value.name in known and known[value.name].dtype != OBJECT
-        ):
-            own = known[value.name]
+        for value in (*graph.inputs, *graph.outputs):
+            if (own := known.get(value.name)) is None or own.dtype == OBJECT:
+                continue
             value.type = value.type or ir.TensorType(code_of(own.dtype))
             if (value.shape is None or with_sizes) and isinstance(value.type, ir.TensorType):
                 value.shape = ir.Shape([_dimension(dim) for dim in own.shape])
@@ -100,20 +95,15 @@ class Document:
         graphs = graphs_of(from_proto(inferred))
         typed = (value for graph in graphs for value in values_of(graph) if value.type)
         trace = Trace({value.name: ir.to_proto(value) for value in typed})
-        weights = [
-            constant(value.const_value.numpy(), name=value.name) for value in self._weights()
-        ]
+        weights = [constant(v.const_value.numpy(), name=v.name) for v in self._weights()]
         return import_model(self._outline(as_inputs=False), None, shapes, weights, trace), trace
 
     def _weights(self) -> list[Any]:
-        return [
-            value
-            for value in self.model.graph.initializers.values()
-            if value.const_value.size > _SMALL and value.dtype in map(code_of, dtypes.ALL)
-        ]
+        large = (v for v in self.model.graph.initializers.values() if v.const_value.size > _SMALL)
+        return [value for value in large if value.dtype in map(code_of, dtypes.ALL)]
 
     def _outline(self, as_inputs: bool) -> onnx.ModelProto:
-        """Without the large weights, or with inputs in their place. It is quick to copy."""
+        """Serialize the model without its large weights, or with inputs in their place."""
         initializers, weights = self.model.graph.initializers, self._weights()
         tensors = [value.const_value for value in weights]
         try:
@@ -171,7 +161,7 @@ def data_file(path: Path) -> Path:
 
 
 def _loaded(tensor: Any, path: Path | None) -> Any:
-    """By our own reader, which trusts neither its header nor the place of its data."""
+    """Load a tensor with our reader, which trusts neither its header nor the place of its data."""
     if tensor.dtype == ir.DataType.STRING:
         return tensor
     raw = getattr(tensor, "raw", None)
@@ -188,10 +178,6 @@ def _name_apart(model: Any) -> None:
 
 
 def _dimension(dim: dims.Dim) -> int | str | None:
-    return (
-        dim
-        if isinstance(dim, int)
-        else dim.name
-        if dims.is_symbol(dim) and dims.is_named(dim)
-        else None
-    )
+    if isinstance(dim, int):
+        return dim
+    return dim.name if dims.is_symbol(dim) and dims.is_named(dim) else None

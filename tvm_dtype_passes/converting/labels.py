@@ -9,22 +9,17 @@ import onnx_ir as ir
 from .. import dtypes
 from ..analysis.solver.exponents import scaling_of
 from ..frontends.onnx.tracing import Imported
-from ..graph.casts import copied_operand
-from ..graph.program import Node, Value, reachable
+from ..graph.casts import is_copy
+from ..graph.program import Node, Value, back_edges, edges, reachable
 from ..graph.signatures import Scaling, Trait
 
-_BY_NAME = {
-    "Cast": "cast",
-    "CastLike": "cast",
-    "Shape": "shape_of",
-    "Size": "shape_of",
-    "ConstantOfShape": "full",
-}
+_BY_NAME = {"Cast": "cast", "CastLike": "cast", "ConstantOfShape": "full"}
+_BY_NAME |= {"Shape": "shape_of", "Size": "shape_of"}
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
 
 class Label(NamedTuple):
-    """is_composite: the node has inner steps, which may be larger than its own tensors."""
+    """A row, with attributes. A composite node has inner steps, which may not fit as it does."""
 
     op: str
     attrs: dict[str, Any]
@@ -37,9 +32,8 @@ def label_of(node: ir.Node, imported: Imported | None) -> Label:
     if is_standard and node.op_type in _BY_NAME:
         return Label(_BY_NAME[node.op_type], {})
     steps = _steps(imported) if imported else []
-    opaque = Label(
-        f"onnx.{node.op_type}", {"takes_masks": any(n.has(Trait.SOFTMAX) for n in steps)}, True
-    )
+    takes_masks = any(step.has(Trait.SOFTMAX) for step in steps)
+    opaque = Label(f"onnx.{node.op_type}", {"takes_masks": takes_masks}, is_composite=True)
     if imported is None:
         return opaque
     products = [step for step in steps if step.kind == "product"]
@@ -47,93 +41,62 @@ def label_of(node: ir.Node, imported: Imported | None) -> Label:
         given = {name: x.value for name, x in node.attributes.items() if not x.is_ref()}
         attrs = {"transpose_a": bool(given.get("transA")), "transpose_b": bool(given.get("transB"))}
         attrs |= {name: given[name] for name in ("alpha", "beta") if name in given}
-        return (
-            Label(products[0].op, products[0].attrs | attrs)
-            if len(given) == len(node.attributes)
-            else opaque
-        )
+        is_known = len(given) == len(node.attributes)
+        return Label(products[0].op, products[0].attrs | attrs) if is_known else opaque
     return _of_its_steps(imported, steps) or opaque
 
 
 def _floats(values: Sequence[Any]) -> list[Value]:
-    return [v for v in values if isinstance(v, Value) and dtypes.is_float(v.dtype)]
+    return [value for value in values if isinstance(value, Value) and value.is_float]
 
 
 def _steps(imported: Imported) -> list[Node]:
-    """The nodes on the way from its float operands to its results."""
-    flows = [
-        (old, new)
-        for node in imported.nodes
-        for old in _floats(node.inputs)
-        for new in node.outputs
-    ]
-    after = reachable(_floats(imported.operands), flows)
+    """Find the nodes on the way from its float operands to its results."""
+    flows = (step for step in edges(imported.nodes) if step[0].is_float)
+    after = reachable(_floats(imported.operands), flows).keys()
     results = (value for value in imported.results if isinstance(value, Value))
-    everything = (
-        (new, old) for node in imported.nodes for old in node.inputs for new in node.outputs
-    )
-    before = reachable(results, everything)
-    return [
-        n
-        for n in imported.nodes
-        if any(v in after for v in n.inputs) and any(v in before for v in n.outputs)
-    ]
+    before = reachable(results, back_edges(imported.nodes)).keys()
+    return [node for node in imported.nodes if after & node.inputs and before & node.outputs]
+
+
+def _only_aligns(step: Node) -> bool:
+    return step.has(Trait.RESHAPE) or step.op == "broadcast_to" or is_copy(step)
 
 
 def _of_its_steps(imported: Imported, steps: list[Node]) -> Label | None:
-    def only_aligns(step: Node) -> bool:
-        return (
-            step.has(Trait.RESHAPE) or step.op == "broadcast_to" or copied_operand(step) is not None
-        )
-
-    operands, core = _floats(imported.operands), [step for step in steps if not only_aligns(step)]
+    """Label a node that became one op, or several that all hand a scale on."""
+    operands, results = _floats(imported.operands), _floats(imported.results)
+    core = [step for step in steps if not _only_aligns(step)]
     after = {*operands, *(value for step in steps for value in step.outputs)}
-    if (
-        not operands
-        or not after.issuperset(_floats(imported.results))
-        or any(isinstance(x, list) for x in (*imported.operands, *imported.results))
-    ):
+    has_a_sequence = any(isinstance(x, list) for x in (*imported.operands, *imported.results))
+    if not operands or not after.issuperset(results) or has_a_sequence:
         return None
-    origins = reachable(operands, ((n.inputs[-1], n.output) for n in steps if only_aligns(n)))
+    origins = reachable(operands, ((n.inputs[-1], n.output) for n in steps if _only_aligns(n)))
     uses: dict[Value, list[Scaling]] = {value: [] for value in operands}
     for step in core:
-        for at, value in enumerate(step.inputs):
-            scaling = scaling_of(step, at)
+        for at, value in ((at, v) for at, v in enumerate(step.inputs) if v.is_float):
+            is_shared = scaling_of(step, at) is Scaling.SHARED
             if value in origins:
-                uses[origins[value]].append(scaling)
-            elif (
-                dtypes.is_float(value.dtype)
-                and value not in after
-                and scaling is Scaling.SHARED
-                and not _has_no_size(value)
-            ):
+                uses[origins[value]].append(scaling_of(step, at))
+            if value not in after and is_shared and not _has_no_size(value):
                 return None  # a number among its attributes
-            if (
-                len(core) > 1
-                and value in after
-                and dtypes.is_float(value.dtype)
-                and (scaling is not Scaling.SHARED or step.signature.gain != 1)
-            ):
+            if value in after and len(core) > 1 and not (is_shared and step.signature.gain == 1):
                 return None
-    for value in (origins[x] for x in _floats(imported.results) if x in origins):
+    for value in (origins[x] for x in results if x in origins):
         uses[value].append(Scaling.SHARED)
     if len(core) == 1 and any(len(found) > operands.count(value) for value, found in uses.items()):
         return None
-    given = (x for x in imported.operands if x is not None)
-    scalings = tuple(next(iter(uses.get(x, ())), Scaling.NONE) for x in given)
     if any(len(set(found)) > 1 for found in uses.values()):
         return None
+    given = (x for x in imported.operands if x is not None)
+    scalings = tuple(next(iter(uses.get(x, ())), Scaling.NONE) for x in given)
     if not core:
         is_a_view = all(step.op != "broadcast_to" for step in steps)
         return Label("reshape" if is_a_view else "broadcast_to", {"scaling": scalings})
     last = next((step for step in reversed(core) if step.kind != "move"), core[-1])
-    op, attrs = last.op, last.attrs | {"scaling": scalings}
-    if len(core) > 1 or (
-        last.inputs[0] in origins and last.inputs[0].shape != origins[last.inputs[0]].shape
-    ):
-        attrs = {
-            key: x for key, x in attrs.items() if key not in ("axis", "axes")
-        }  # of other tensors
+    op, attrs, x = last.op, last.attrs | {"scaling": scalings}, last.inputs[0]
+    if len(core) > 1 or x.shape != origins.get(x, x).shape:  # its axes are those of other tensors
+        attrs = {key: attr for key, attr in attrs.items() if key not in ("axis", "axes")}
         if last.kind == "move":
             op = "split" if all(step.has(Trait.VIEW) for step in steps) else "concat"
     return Label(op, attrs)
@@ -141,12 +104,8 @@ def _of_its_steps(imported: Imported, steps: list[Node]) -> Label | None:
 
 def _has_no_size(value: Value) -> bool:
     """Whether it is the same under any scale."""
-    while (
-        value.constant is None
-        and value.producer
-        and value.producer.op in ("full", "broadcast_to", "cast")
-    ):
-        value = value.producer.inputs[0]
-    return value.constant is not None and bool(
-        np.isin(dtypes.widen(value.constant), (0, np.inf, -np.inf)).all()
-    )
+    while (node := value.producer) and node.op in ("full", "broadcast_to", "cast"):
+        value = node.inputs[0]
+    if value.constant is None:
+        return False
+    return bool(np.isin(dtypes.widen(value.constant), (0, np.inf, -np.inf)).all())

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-from .. import dtypes
 from ..analysis.facts import Facts, merged
 from ..analysis.intervals import ZERO
 from ..analysis.magnitudes import measure, typical_size
@@ -29,10 +28,11 @@ from .writer import write
 # A product's result has its operands' dtype, and WebGPU sums a mean in float16.
 ONNX_RUNTIMES = Support(wide_products=False, narrow_branches=False, narrow_sums=True, fuses=True)
 _OF_A_CONTAINER = Facts(ZERO, Tolerance(1, 1), need=Need("a sequence, which no cast converts"))
+_FOLDED = Need("other constants follow from it", is_exact=True)
 
 
 class FileSubject(Subject):
-    """has_rms_norm: whether the file may get ONNX's RMSNormalization."""
+    """An ONNX model. With `has_rms_norm` it may get ONNX's RMSNormalization."""
 
     is_a_file = True
 
@@ -75,7 +75,7 @@ class FileSubject(Subject):
 
     def facts(self, of_meaning: Mapping[Value, Facts], mode: Mode) -> Mapping[Value, Facts]:
         containers, found = {value.name for value in self.read.containers}, {}
-        for value in (value for value in self.program.values() if dtypes.is_float(value.dtype)):
+        for value in (value for value in self.program.values() if value.is_float):
             parts = [of_meaning[own] for own in self.values_of(value) if own in of_meaning]
             if value.name in containers:
                 found[value] = _OF_A_CONTAINER
@@ -84,9 +84,7 @@ class FileSubject(Subject):
                 if len(tensor.products) > 1:  # each call has weights of its own
                     found[value] = found[value]._replace(weighting=None)
                 if tensor.is_computed_with:
-                    found[value] = found[value]._replace(
-                        need=Need("other constants follow from it", True)
-                    )
+                    found[value] = found[value]._replace(need=_FOLDED)
         composites = {node.origin.node for node in self.read.composites}
         for node in (node for node in self.program.walk() if node.origin):
             if node.op == "full" and node.output in found:
@@ -97,22 +95,14 @@ class FileSubject(Subject):
                 names = self.trace.inner.get(node.output.name, set()) & self._named.keys()
                 inner = (self._named[name] for name in names)
                 steps = (of_meaning[value] for value in inner if value in of_meaning)
-                windows = (
-                    window_of(x, mode, self.narrowing.target)
-                    for x in steps
-                    if not (x.need or x.pattern)
-                )
-                node.attrs["is_wide_only"] = node.attrs.get("is_wide_only") or any(
-                    x.least > 0 for x in windows
-                )
+                plain = (facts for facts in steps if not (facts.need or facts.pattern))
+                if any(window_of(x, mode, self.narrowing.target).least > 0 for x in plain):
+                    node.attrs["is_wide_only"] = True
         return found
 
     def written(self, program: Program) -> Document:
-        return Document(
-            write(
-                with_layer_norms(program, lambda node: node.op == "layer_norm" or self.has_rms_norm)
-            )
-        )
+        program = with_layer_norms(program, lambda n: n.op == "layer_norm" or self.has_rms_norm)
+        return Document(write(program))
 
     def of(self, document: Document) -> "FileSubject":
         return FileSubject(document, self.narrowing, self.has_rms_norm)
@@ -123,18 +113,12 @@ class FileSubject(Subject):
     def folded(self) -> Mapping[Value, Rewrite]:
         """The import has done some of that arithmetic already."""
         found = dict(super().folded())
-        for node in (
-            node for node in self.program.walk() if node.kind != "move" and node.op != "call"
-        ):
-            for value in (value for value in node.outputs if value.dtype == "float32"):
-                tensor = self.trace.tensors.get(value.name)
-                if (
-                    tensor
-                    and len(tensor.values) == 1
-                    and (own := tensor.values[0]).constant is not None
-                    and tensor.names
-                ):
-                    found[own] = Rewrite([], functools.partial(constant, own.constant))
+        nodes = (n for n in self.program.walk() if n.kind != "move" and n.op != "call")
+        names = (v.name for node in nodes for v in node.outputs if v.dtype == "float32")
+        for tensor in filter(None, map(self.trace.tensors.get, names)):
+            if tensor.names and len(tensor.values) == 1 and tensor.values[0].constant is not None:
+                (own,) = tensor.values
+                found[own] = Rewrite([], functools.partial(constant, own.constant))
         return found
 
     def rewritten(self, rewrites: Mapping[Value, Rewrite]) -> Subject:
@@ -146,9 +130,8 @@ class FileSubject(Subject):
                 tensors.setdefault((own.name, scopes[value.name]), value)
         plan, own_values = Plan(), set(tensors.values())
         for (name, scope), result in tensors.items():
-            own = self._named.get(
-                name, next(v for v in self.trace.tensors[result.name].values if v.name == name)
-            )
+            parts = {value.name: value for value in self.trace.tensors[result.name].values}
+            own = self._named.get(name, parts[name])
             if (rewrite := rewrites.get(own)) and result.producer:
                 operands = [tensors.get((v.name, scope), v) for v in rewrite.operands]
                 are_there = all(v.constant is not None or v in own_values for v in operands)

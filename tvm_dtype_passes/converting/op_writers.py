@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -21,25 +22,10 @@ if TYPE_CHECKING:
 Operand: TypeAlias = ir.Value | np.ndarray
 
 _PLAIN = {
-    **{
-        name.lower(): name
-        for name in [
-            "Abs",
-            "Equal",
-            "Floor",
-            "Greater",
-            "IsNaN",
-            "Less",
-            "Log",
-            "Round",
-            "Sign",
-            "Where",
-            "Add",
-        ]
-    },
+    **{name.lower(): name for name in ("Abs", "Add", "Floor", "Log", "Round", "Sign")},
+    **{name.lower(): name for name in ("Equal", "Greater", "IsNaN", "Less", "Where")},
     **{"subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow", "negative": "Neg"},
-    **{"minimum": "Min"},
-    **{"logical_or": "Or", "logical_and": "And", "logical_not": "Not"},
+    **{"minimum": "Min", "logical_or": "Or", "logical_and": "And", "logical_not": "Not"},
     **{"less_equal": "LessOrEqual", "greater_equal": "GreaterOrEqual"},
 }
 
@@ -50,9 +36,8 @@ def _plain(writer: Writer, node: Node, *operands: Operand) -> ir.Value:
 
 def _maximum(writer: Writer, node: Node, x: ir.Value, y: Operand) -> ir.Value:
     """ONNX's takes any number of operands, so one that we have just written takes this one too."""
-    return writer.emit(
-        "Max", *writer.taken_back(node.inputs[0], "Max"), y, dtypes=[node.output.dtype]
-    )
+    operands = writer.taken_back(node.inputs[0], "Max")
+    return writer.emit("Max", *operands, y, dtypes=[node.output.dtype])
 
 
 def _reduced(writer: Writer, op_type: str, x: Operand, axes: tuple[int, ...]) -> ir.Value:
@@ -61,38 +46,20 @@ def _reduced(writer: Writer, op_type: str, x: Operand, axes: tuple[int, ...]) ->
     return writer.emit(op_type, x, np.array(axes, "int64"))
 
 
-def _scale_of(
-    writer: Writer,
-    node: Node,
-    x: Operand,
-    axes: tuple[int, ...],
-    top: float,
-    least: float,
-    signed: bool,
-    **_: Any,
-) -> ir.Value:
+def _scale_of(writer: Writer, node: Node, x: Operand, axes: tuple[int, ...], **_: Any) -> ir.Value:
     """Core ML has no Abs, Log or Floor, so this is no power of two. An infinity stays one."""
-    peaks: list[Operand] = [
-        _reduced(writer, "ReduceMax", x, axes),
-        np.array(2 * least * top, "float32"),
-    ]
-    if signed:
-        peaks.append(
-            writer.emit("Mul", _reduced(writer, "ReduceMin", x, axes), np.array(-1, "float32"))
-        )
-    peak = writer.emit(
-        "Min", writer.emit("Max", *peaks), np.array(dtypes.limits("float32")[1], "float32")
-    )
-    return writer.emit("Mul", peak, np.array(1 / (2 * top), "float32"))
+    top, number = node.attrs["top"], functools.partial(np.array, dtype="float32")
+    peaks = [_reduced(writer, "ReduceMax", x, axes), number(2 * node.attrs["least"] * top)]
+    if node.attrs["signed"]:
+        peaks.append(writer.emit("Mul", _reduced(writer, "ReduceMin", x, axes), number(-1)))
+    peak = writer.emit("Min", writer.emit("Max", *peaks), number(dtypes.limits("float32")[1]))
+    return writer.emit("Mul", peak, number(1 / (2 * top)))
 
 
 def _reshape(writer: Writer, node: Node, x: Operand, shape: dims.Shape) -> ir.Value:
-    before = node.inputs[0].shape
-    copied = (
-        0 if not isinstance(size, int) and before[at : at + 1] == (size,) else size
-        for at, size in enumerate(shape)
-    )
-    return writer.emit("Reshape", x, writer.sizes(tuple(copied)))
+    kept = {at for at, (old, new) in enumerate(zip(node.inputs[0].shape, shape)) if old == new}
+    sizes = (0 if at in kept and not isinstance(n, int) else n for at, n in enumerate(shape))
+    return writer.emit("Reshape", x, writer.sizes(tuple(sizes)))
 
 
 def _slice(
@@ -120,12 +87,8 @@ WRITERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["layer_norm", "rms_norm"], _norm),
     "require": lambda *_, **__: None,
     "cast": lambda writer, node, x: _cast(writer, x, node.output.dtype),
-    "round_float16": lambda writer, node, x: _cast(
-        writer, _cast(writer, x, "float16"), node.output.dtype
-    ),
-    "not_equal": lambda writer, node, *operands: writer.emit(
-        "Not", writer.emit("Equal", *operands, dtypes=[node.inputs[0].dtype])
-    ),
+    "round_float16": lambda w, node, x: _cast(w, _cast(w, x, "float16"), node.output.dtype),
+    "not_equal": lambda w, n, *x: w.emit("Not", w.emit("Equal", *x, dtypes=[n.inputs[0].dtype])),
     "max": lambda writer, node, x, axes, keepdims: _reduced(writer, "ReduceMax", x, axes),
     "maximum": _maximum,
     "scale_of": _scale_of,
@@ -134,7 +97,5 @@ WRITERS: dict[str, Callable[..., Any]] = {
     "transpose": lambda writer, node, x, axes: writer.emit("Transpose", x, perm=list(axes)),
     "concat": lambda writer, node, *parts, axis: writer.emit("Concat", *parts, axis=axis),
     "broadcast_to": lambda writer, node, x, shape: writer.emit("Expand", x, writer.sizes(shape)),
-    "take": lambda writer, node, x, indices, axis, mode: writer.emit(
-        "Gather", x, indices, axis=axis
-    ),
+    "take": lambda writer, node, x, at, axis, mode: writer.emit("Gather", x, at, axis=axis),
 }

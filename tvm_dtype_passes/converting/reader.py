@@ -20,9 +20,11 @@ from ..graph.program import OBJECT, Graph, Node, Program, Source, Value
 from .labels import label_of
 from .runtime_support import narrow_kernel
 
+_TYPED_ATTRIBUTES = (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH)
+
 
 class Origin(NamedTuple):
-    """inputs, outputs: for each tensor of our node, its position in the ONNX node."""
+    """An ONNX node, and the position in it of each input and output of our node."""
 
     node: ir.Node
     inputs: list[int]
@@ -30,8 +32,9 @@ class Origin(NamedTuple):
 
 
 class Read(NamedTuple):
-    """scopes: for each value, the function that it belongs to.
+    """A file as a program.
 
+    scopes: for each value, the function that it belongs to.
     containers: the values that are sequences or optionals, and have their elements' dtype.
     composites: the nodes with steps inside that the file does not show.
     """
@@ -44,7 +47,7 @@ class Read(NamedTuple):
 
 @gc_paused()
 def read(model: ir.Model, trace: Trace, target: str) -> Read:
-    """target: the dtype that nodes may be narrowed to."""
+    """Read a model whose nodes may be narrowed to the dtype `target`."""
     reader = _Reader(model, trace, target)
     functions = {"main": reader.graph(model.graph, "main")}
     functions["main"].is_public = True
@@ -54,21 +57,22 @@ def read(model: ir.Model, trace: Trace, target: str) -> Read:
     return Read(program, reader.scopes, reader.containers, reader.composites)
 
 
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 1)
+
+
 def function_name(identifier: tuple[str, ...]) -> str:
     return ":".join(identifier)
 
 
 class _Reader:
     def __init__(self, model: ir.Model, trace: Trace, target: str) -> None:
-        self.trace, self.target = trace, target
-        self.opset = model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 1)
+        self.trace, self.target, self.opset = trace, target, opset_of(model)
         self.scopes: dict[Value, str] = {}
         self.containers: set[Value] = set()
         self.composites: list[Node] = []
         self.called: list[str] = []
-        self.values = {
-            v: self._value(v) for graph in graphs_of(model) for v in values_of(graph) if v.name
-        }
+        self.values = {v: self._value(v) for g in graphs_of(model) for v in values_of(g) if v.name}
         self.floats = {own for own, value in self.values.items() if value.dtype in dtypes.FLOATS}
         functions = (f for f in model.functions.values() if self._is_typed(f))
         self.functions = {function_name(f.identifier()): f for f in functions}
@@ -76,23 +80,15 @@ class _Reader:
     def _is_typed(self, function: ir.Function) -> bool:
         """Whether each of its calls has the same dtypes, so that its body can be given others."""
         boundary = (self.values[value] for value in (*function.inputs, *function.outputs))
-        declares = (
-            x for node in function.all_nodes() for x in node.attributes.values() if x.is_ref()
-        )
-        has_open_types = any(
-            x.type in (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH) or x.name in ("to", "dtype")
-            for x in declares
-        )
-        return not has_open_types and all(
-            v.dtype != OBJECT and v not in self.containers for v in boundary
-        )
+        given = (x for node in function.all_nodes() for x in node.attributes.values() if x.is_ref())
+        if any(x.type in _TYPED_ATTRIBUTES or x.name in ("to", "dtype") for x in given):
+            return False
+        return all(value.dtype != OBJECT and value not in self.containers for value in boundary)
 
     def _value(self, own: ir.Value) -> Value:
-        producer = own.producer()
-        is_stored = producer is None or (
-            producer.op_type == "Constant"
-            and not any(x.is_ref() for x in producer.attributes.values())
-        )
+        is_stored = (producer := own.producer()) is None
+        if producer is not None and producer.op_type == "Constant":
+            is_stored = not any(x.is_ref() for x in producer.attributes.values())
         if is_stored and (tensor := ir.convenience.get_const_tensor(own)) is not None:
             if tensor.dtype != ir.DataType.STRING and tensor.dtype.numpy().name in dtypes.ALL:
                 return constant(tensor.numpy(), name=own.name)
@@ -102,20 +98,11 @@ class _Reader:
         found = {value.dtype for value in traced.values} if traced else set()
         if declared and found <= {OBJECT}:
             found = {_declared_dtype(ir.from_proto(declared.type).type)}
-        dtype = found.pop() if len(found) == 1 else OBJECT
+        dtype = found.pop() if len(found) == 1 and found <= set(dtypes.ALL) else OBJECT
         shapes = {value.shape for value in traced.values} if traced else {()}
-        ranks = set(map(len, shapes))
-        shape = (
-            shapes.pop()
-            if len(shapes) == 1
-            else tuple(dims.fresh() for _ in range(max(ranks, default=0)))
-        )
-        value = Value(
-            dtype if dtype in dtypes.ALL else OBJECT,
-            shape,
-            own.name,
-            origin=None if producer else own,
-        )
+        rank = max(map(len, shapes), default=0)
+        shape = shapes.pop() if len(shapes) == 1 else tuple(dims.fresh() for _ in range(rank))
+        value = Value(dtype, shape, own.name, origin=None if producer else own)
         if (traced and traced.is_container) or kind in ("sequence_type", "optional_type"):
             self.containers.add(value)
         return value
@@ -124,9 +111,7 @@ class _Reader:
         own = [self.values[value] for value in values_of(graph) if value.name]
         self.scopes.update(dict.fromkeys(own, scope))
         nodes = [self._node(node, scope) for node in graph if not self._is_a_constant(node)]
-        inputs, outputs = (
-            [self.values[value] for value in side] for side in (graph.inputs, graph.outputs)
-        )
+        inputs, outputs = ([self.values[v] for v in x] for x in (graph.inputs, graph.outputs))
         return Graph(inputs, nodes, outputs, origin=graph)
 
     def _is_a_constant(self, node: ir.Node) -> bool:
@@ -146,52 +131,32 @@ class _Reader:
             inputs = inputs[:1]
         elif op == "full":  # its number is an operand, as in our own op
             fill = node.attributes.get("value")
-            inputs.append(
-                constant(
-                    np.zeros(1, "float32") if fill is None or fill.is_ref() else fill.value.numpy()
-                )
-            )
+            is_zero = fill is None or fill.is_ref()
+            inputs.append(constant(np.zeros(1, "float32") if is_zero else fill.value.numpy()))
         is_pinned = any(value.dtype == OBJECT for value in (*inputs, *outputs)) and not regions
-        if (
-            (name := function_name(node.op_identifier())) in self.functions
-            and len(inputs) == len(self.functions[name].inputs) == len(node.inputs)
-            and len(outputs) == len(self.functions[name].outputs)
-        ):
+        callee = self.functions.get(name := function_name(node.op_identifier()))
+        counts = None if callee is None else (len(callee.inputs), len(callee.outputs))
+        if counts == (len(inputs), len(outputs)) and len(inputs) == len(node.inputs):
             op, attrs = "call", {"function": name}
             self.called += [name] * (name not in self.called)
         elif regions:
             op, attrs = "if" if node.op_type == "If" else f"onnx.{node.op_type}", {}
         elif kernel := narrow_kernel(node, self.floats, self.opset, self.target):
             attrs["wide_operands"] = [origin.inputs.index(at) for at in kernel.wide_operands]
-            attrs |= (
-                {"is_wide_only": True, "narrow_from": kernel.opset}
-                if kernel.opset > self.opset
-                else {}
-            )
+            if kernel.opset > self.opset:
+                attrs |= {"is_wide_only": True, "narrow_from": kernel.opset}
         else:
             attrs["is_wide_only"] = True
             is_pinned |= node.domain not in ("", "ai.onnx") and key not in self.trace.imported
-        attrs |= {
-            "is_onnx": True,
-            "is_container": not self.containers.isdisjoint((*inputs, *outputs)),
-        }
-        found = Node(
-            op,
-            inputs,
-            outputs,
-            attrs,
-            regions,
-            origin,
-            Source(node.op_type, node.name or key),
-            pinned=is_pinned,
-        )
+        is_container = not self.containers.isdisjoint((*inputs, *outputs))
+        attrs |= {"is_onnx": True, "is_container": is_container}
+        source = Source(node.op_type, node.name or key)
+        found = Node(op, inputs, outputs, attrs, regions, origin, source, pinned=is_pinned)
         self.composites += [found] * is_composite
         return found
 
 
 def _declared_dtype(declared: ir.TypeProtocol | None) -> str:
-    is_plain = declared is not None and declared.dtype not in (
-        ir.DataType.UNDEFINED,
-        ir.DataType.STRING,
-    )
-    return declared.dtype.numpy().name if declared and is_plain else OBJECT
+    if declared is None or declared.dtype in (ir.DataType.UNDEFINED, ir.DataType.STRING):
+        return OBJECT
+    return declared.dtype.numpy().name

@@ -9,32 +9,17 @@ from ..frontends.onnx.graphs import DTYPE_ATTRIBUTES
 from ..frontends.onnx.schemas import NEWEST_OPSET, find_schema, formals
 
 # ONNX Runtime's own ops whose floats may all be float16.
-_MICROSOFT = [
-    "Attention",
-    "BiasAdd",
-    "BiasGelu",
-    "BiasSplitGelu",
-    "EmbedLayerNormalization",
-    "FastGelu",
-    "FusedMatMul",
-    "GatherBlockQuantized",
-    "Gelu",
-    "GroupNorm",
-    "GroupQueryAttention",
-    "MatMulNBits",
-    "MultiHeadAttention",
-    "QuickGelu",
-    "RotaryEmbedding",
-    "SkipLayerNormalization",
-    "SkipSimplifiedLayerNormalization",
-]
+_MICROSOFT = """Attention BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization FastGelu Gelu
+    FusedMatMul GatherBlockQuantized GroupNorm GroupQueryAttention MatMulNBits MultiHeadAttention
+    QuickGelu RotaryEmbedding SkipLayerNormalization SkipSimplifiedLayerNormalization"""
 _ALWAYS_WIDE = ("roi", "scales")  # of Resize
 _IMPLY_FLOAT32 = ("ConstantOfShape", "SequenceEmpty", "RandomNormal", "RandomUniform", "EyeLike")
 
 
 class Kernel(NamedTuple):
-    """opset: the first, from the model's on, in which the node may be narrow.
+    """How a node may be narrow.
 
+    opset: the first, from the model's on, that allows it.
     wide_operands: the positions among its inputs that are float32 even then.
     """
 
@@ -45,13 +30,15 @@ class Kernel(NamedTuple):
 def narrow_kernel(node: ir.Node, floats: set[ir.Value], opset: int, dtype: str) -> Kernel | None:
     """None if the node has to compute in float32. `floats` are the tensors in question."""
     if node.domain not in ("", "ai.onnx"):
-        is_known = node.domain == "com.microsoft" and node.op_type in _MICROSOFT
+        is_known = node.domain == "com.microsoft" and node.op_type in _MICROSOFT.split()
         return Kernel(opset) if is_known and dtype == "float16" else None
     reduction = node.attributes.get("reduction")
     if node.op_type.startswith("Scatter") and reduction and reduction.value != "none":
         return None  # ONNX Runtime has no such kernel
     if any(x.is_ref() and x.name in (*DTYPE_ATTRIBUTES, "value") for x in node.attributes.values()):
         return None
+    is_declared = node.op_type in (*_IMPLY_FLOAT32, "CastLike") or "Sequence" in node.op_type
+    is_declared |= any(name in DTYPE_ATTRIBUTES for name in node.attributes)
     for version in range(opset, NEWEST_OPSET + 1):
         try:
             schema = find_schema(node.op_type, version)
@@ -59,24 +46,12 @@ def narrow_kernel(node: ir.Node, floats: set[ir.Value], opset: int, dtype: str) 
             return None
         inputs = formals(schema.inputs, len(node.inputs)) if schema.inputs else []
         taken = {at: formal for at, formal in enumerate(inputs) if node.inputs[at] in floats}
-        given = [
-            f
-            for f, v in zip(formals(schema.outputs, len(node.outputs)), node.outputs)
-            if v in floats
-        ]
+        outputs = zip(formals(schema.outputs, len(node.outputs)), node.outputs)
+        given = [formal for formal, value in outputs if value in floats]
         wide = tuple(at for at, formal in taken.items() if formal.name in _ALWAYS_WIDE)
         narrow = [formal for at, formal in taken.items() if at not in wide]
-        is_declared = node.op_type in _IMPLY_FLOAT32 or any(
-            name in DTYPE_ATTRIBUTES
-            for name in (*node.attributes, "to" * (node.op_type == "CastLike"))
-        )
-        follows = (
-            is_declared
-            or "Sequence" in node.op_type
-            or {f.type_str for f in given} <= {f.type_str for f in narrow}
-        )
-        if follows and all(
-            any(f"tensor({dtype})" in name for name in f.types) for f in (*narrow, *given)
-        ):
+        follows = is_declared or {f.type_str for f in given} <= {f.type_str for f in narrow}
+        allows = (any(f"tensor({dtype})" in name for name in f.types) for f in (*narrow, *given))
+        if follows and all(allows):
             return Kernel(version, wide)
     return None

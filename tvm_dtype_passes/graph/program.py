@@ -74,8 +74,19 @@ class Value:
         return self.load() if self.load else self.constant  # type: ignore[return-value]
 
     @property
+    def number(self) -> float | None:
+        """Its one element, if it is a constant of that size."""
+        is_scalar = self.constant is not None and self.constant.size == 1
+        return float(dtypes.widen(self.array()).item()) if is_scalar else None
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has so many elements that its size in memory matters."""
+        return dims.is_static(self.shape) and dims.size(self.shape) > 4096
 
     @property
     def is_float(self) -> bool:

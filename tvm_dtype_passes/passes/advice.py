@@ -20,16 +20,12 @@ def of_an_unchanged(subject: Subject, options: Options) -> tuple[str, ...]:
     has_float16 = not is_planned and any(v.dtype == "float16" for v in program.values())
     idle = [name for name in options.of_the_planner() if not (name == "samples" and has_float16)]
     if idle:
-        cause = (
-            f"{option_text('bf16', 'keep')} narrows nothing"
-            if options.narrowing is None
-            else "the model is in that precision already"
-            if options.precision
-            else (
-                f"the model has no bfloat16; {option_text('precision', 'mixed')} narrows "
-                "other floats"
-            )
-        )
+        mixed = option_text("precision", "mixed")
+        cause = f"the model has no bfloat16; {mixed} narrows other floats"
+        if options.narrowing is None:
+            cause = f"{option_text('bf16', 'keep')} narrows nothing"
+        elif options.precision:
+            cause = "the model is in that precision already"
         names = " and ".join(option_text(f"{name}=") for name in idle)
         warn(f"{names} {'has' if len(idle) == 1 else 'have'} no effect, since {cause}", UserWarning)
     seen = observed(subject, options, Narrowing(dtypes.HALVES, FLOAT16)) if has_float16 else None
@@ -59,20 +55,18 @@ def of_a_plan(program: Program, decisions: Mapping[Value, Decision]) -> None:
         node.attrs.get("kernel", node.op): value.dtype
         for node in program.walk()
         if node.is_foreign and not node.attrs.get("is_onnx")
-        for value in (*node.inputs, *node.outputs)
+        for value in node.tensors
         if value in decisions and value.dtype in dtypes.HALVES
     }
     if kernels:
         halves = " and ".join(sorted(set(kernels.values())))
-        warn(
-            f"{listing(kernels)} was written for {halves}, and keeps it, behind casts", UserWarning
-        )
+        message = f"{listing(kernels)} was written for {halves}, and keeps it, behind casts"
+        warn(message, UserWarning)
     if assumed := [value.name for value, found in decisions.items() if found.verdict == "assumed"]:
         warn(
             f"{len(assumed)} tensors are assumed to suit float16 ({listing(assumed, most=3)}). "
             f"Pass {option_text('samples')} or {option_text('input_ranges')} to find out, "
-            "or leave out "
-            f"{option_text('unproven', 'float16')}."
+            f"or leave out {option_text('unproven', 'float16')}."
         )
 
 

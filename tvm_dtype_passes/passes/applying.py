@@ -12,7 +12,7 @@ from ..analysis.solver.exponents import scaling_of
 from ..analysis.solver.problem import LEAST_EPSILON, WIDE, Held, Problem, Solution, Step
 from ..graph import dims, product_axes
 from ..graph.builder import append, constant, op, repeat
-from ..graph.casts import cast, copied_operand, explicit_cast, is_nan_guard
+from ..graph.casts import cast, explicit_cast, is_copy, is_nan_guard
 from ..graph.indexing import along
 from ..graph.plan import Plan, Retyping
 from ..graph.program import Node, Value
@@ -22,12 +22,10 @@ from .weights import add_conversions
 
 
 def plan_for(problem: Problem, solution: Solution, constants: dict[Any, Value]) -> Plan:
-    """constants: as a `Converter` takes them."""
+    """Turn a solution into a plan. `constants` is the cache that a `Converter` takes."""
     program, held = problem.program, solution.held
     emitter = _Emitter(problem, solution, constants)
-    plan = Plan(
-        stored={value: form.dtype for value, form in held.items() if value.constant is None}
-    )
+    plan = Plan(stored={v: form.dtype for v, form in held.items() if v.constant is None})
     for value in {v for node in program.walk() if node.regions for v in node.uses()}:
         if value in problem.fixed and held[value].dtype == "bfloat16":
             # A branch may be written as a function, which should take no bfloat16.
@@ -60,8 +58,7 @@ class _Emitter:
         is_a_lookup = node.op == "take" and node.attrs.get("axis") == 0 and not step.is_narrow
         if is_a_lookup and (table := self.held.get(node.inputs[0], WIDE)).factors:
             return [self._looked_up(node, table, *given)]
-        is_a_copy = bool(node.outputs) and node.output.dtype in self.sources
-        is_a_copy = is_a_copy and copied_operand(node) is not None
+        is_a_copy = is_copy(node) and node.output.dtype in self.sources
         operands = list(given)
         if is_a_copy and (guard := given[0].producer) and is_nan_guard(guard):
             operands[0] = guard.inputs[-1]  # it was for a cast that now goes
@@ -103,7 +100,7 @@ class _Emitter:
     def _norm(
         self, node: Node, operands: list[Value], results: list[str], exponent: float
     ) -> list[Value]:
-        """Its epsilon takes the square of its operand's scale."""
+        """Repeat a norm, with its epsilon divided by the square of its operand's scale."""
         epsilon = node.attrs["epsilon"]
         least = min(epsilon, LEAST_EPSILON) if self.support.narrow_sums else 0
         attrs = node.attrs | {"epsilon": max(epsilon / 4.0**exponent, least)}
@@ -116,9 +113,8 @@ class _Emitter:
         bias, held, old = step.operands.get(2), step.result, node.output
         if old.dtype not in self.sources:
             held = held._replace(dtype=dtypes.promote(old.dtype, held.dtype))
-        is_apart = bias and (
-            bias.scale is not held.scale or operands[2].rank != node.inputs[2].rank
-        )
+        is_reshaped = bias and operands[2].rank != node.inputs[2].rank
+        is_apart = bias and (bias.scale is not held.scale or is_reshaped)
         (result,) = repeat(node, operands[:2] if is_apart else operands, [held.dtype])
         if factors := step.operands.get(1, WIDE).factors:
             places = product_axes.result_axes(node, 1)
@@ -140,13 +136,11 @@ class _Emitter:
         if node.inputs[0].constant is not None:
             table = self.convert.constant(node.inputs[0], held)
         result = cast(repeat(node, [table, indices], [held.dtype])[0], "float32")
-        for factors in held.factors[::-1]:
-            if len(factors) == 1:
-                result = result * constant(factors[0])
+        for factors in map(constant, held.factors[::-1]):
+            if factors.shape[0] == 1:
+                result = result * constant(factors.array()[0])
             else:
-                result = result * op.take(
-                    constant(factors), indices, axis=0, mode=node.attrs["mode"]
-                )
+                result = result * op.take(factors, indices, axis=0, mode=node.attrs["mode"])
         return result
 
 

@@ -22,8 +22,9 @@ _MOST_GROWTH = 8  # of a float16 factor, whose underflow then stays negligible
 
 
 class Converter:
-    """`old` is always a tensor of the planned program, and `x` what stands for it in the new one.
+    """Emits the casts and multiplications between two forms of a tensor.
 
+    `old` is always a tensor of the planned program, and `x` what stands for it in the new one.
     constants: those that earlier plans for this program have converted. It gains this one's.
     """
 
@@ -35,7 +36,7 @@ class Converter:
         self._measured: dict[RuntimeScale, Value] = {}  # its source, as that is held
 
     def operand(self, old: Value, x: Value, wanted: Held, is_narrow: bool = False) -> Value:
-        """is_narrow: a small constant is rounded, even for a node that computes in float32."""
+        """Convert an operand. With `is_narrow` a small constant rounds, even for a wide node."""
         held = self.held.get(old, Held(old.dtype))
         if old.constant is not None:
             if old not in self.held:  # each use of a small constant has its own
@@ -77,18 +78,15 @@ class Converter:
     def under(self, scale: RuntimeScale, x: Value, dtype: str, rank: int) -> Value:
         """Divides a float32 tensor, such as a bias, by a scale that was measured on another."""
         with in_role(Role.SCALE):
-            if (
-                dtype == "float16"
-                and x.constant is not None
-                and abs(x.constant).max() < scale.least
-            ):
+            is_small = x.constant is not None and abs(x.constant).max() < scale.least
+            if dtype == "float16" and is_small:
                 # Both factors are below 1, and all biases share the one that a run finds.
-                return constant(x.constant / scale.least, dtype) * self._least_over(scale, rank)
+                return constant(x.array() / scale.least, dtype) * self._least_over(scale, rank)
             divisor = self.scale(scale, rank)
             return cast(once((x, divisor), lambda: x / divisor), dtype)
 
     def scale(self, scale: RuntimeScale, rank: int | None = None) -> Value:
-        """In a shape that broadcasts to a tensor of this rank."""
+        """Give a run-time scale, in a shape that broadcasts to a tensor of this rank."""
         found = self._measure(scale)[1]
         return found if rank is None else _with_rank(found, scale.kept, rank)
 

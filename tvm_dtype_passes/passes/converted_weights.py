@@ -75,7 +75,7 @@ def _stored(array: np.ndarray, dtype: str, exponents: list[Any]) -> np.ndarray:
 
 
 class Conversions:
-    """notes: for each input that an earlier pass converted, how."""
+    """Reads the `notes` that say how an earlier pass converted each input."""
 
     def __init__(self, program: Program) -> None:
         self.entries, self._program = program.entry_graphs(), program
@@ -87,9 +87,7 @@ class Conversions:
             notes = {name: Note.parse(text) for name, text in texts.items()}
             names = named_inputs(notes, graph.inputs)
             self.notes |= {value: notes[name] for value, name in names.items()}
-            strays = [
-                notes[name] for name in notes.keys() - names.values() if notes[name].exponents
-            ]
+            strays = [notes[x] for x in notes.keys() - names.values() if notes[x].exponents]
             self._strays |= {value: strays for value in graph.inputs if strays}
 
     def as_taken(self, value: Value, data: Any) -> Any:
@@ -100,9 +98,8 @@ class Conversions:
             if note.stored.matches(array):
                 return dtypes.convert(array, note.stored.dtype)
             return note.convert(array, value.name)
-        if any(
-            note.original.matches(as_array(data, value)) for note in self._strays.get(value, ())
-        ):
+        strays = self._strays.get(value, ())
+        if any(note.original.matches(as_array(data, value)) for note in strays):
             raise Error(
                 f"{value.name!r} is given a weight that the passes stored under powers of two, "
                 "for a parameter that has since been renamed or replaced; call convert_weights "
@@ -121,13 +118,11 @@ class Conversions:
         """
         nodes, constants = list(self._program.walk()), Constants(self._program)
         copies = [(x.inputs[0], x.output) for x in nodes if x.has(Trait.VIEW) or x.op == "cast"]
-        rescalings = (node for node in nodes if _applies_powers_of_two(node))
+        rescalings = list(filter(_applies_powers_of_two, nodes))
         widened = [(x.inputs[0], x.output) for x in rescalings if x.output.dtype == "float32"]
         given = (value for graph in self.entries if graph.origin for value in graph.inputs)
-        parameters = reachable(
-            (value for value in given if value.dtype == "float16"), copies + widened
-        )
-        scaled = (x for node in nodes if _applies_powers_of_two(node) for x in node.inputs)
+        parameters = reachable((v for v in given if v.dtype == "float16"), copies + widened)
+        scaled = (value for node in rescalings for value in node.inputs)
         before_scales = reachable(scaled, ((copy, source) for source, copy in copies))
         weights = []
         for node in (node for node in nodes if node.kind == "product" or node.op == "take"):

@@ -43,15 +43,14 @@ def _is_mismatched(node: Node) -> bool:
     found = {value.dtype for value in node.data}
     if node.kind == "product" and found <= set(dtypes.INTEGERS):
         return False  # uint8 times int8 is what a quantized model means
-    return (
-        len(found | {node.output.dtype} if Operand.FILL in node.signature.operands else found) > 1
-    )
+    has_a_fill = Operand.FILL in node.signature.operands
+    return len(found | {node.output.dtype} if has_a_fill else found) > 1
 
 
 def _misdeclares(node: Node) -> bool:
     """Whether TVM refuses the node's scalars, or computes another dtype than the node declares."""
     if node.op in ("mean", "variance", "std", "avg_pool", "adaptive_avg_pool"):
-        return not dtypes.is_float(node.output.dtype)
+        return not node.output.is_float
     if node.op == "resize":
         return node.inputs[0].dtype != node.output.dtype
     if node.op in ("pad", "clip", "full"):
@@ -83,9 +82,8 @@ def _common_dtype(data: list[Value], constants: Constants) -> str:
     variables = [value for value in data if value not in constants] or data[:1]
     dtype = dtypes.promote(*(value.dtype for value in variables))
     others = (value for value in data if value.dtype != dtype and value not in variables)
-    return dtypes.promote(
-        dtype, *(v.dtype for v in others if not dtypes.holds(dtype, constants[v]))
-    )
+    too_large = (v.dtype for v in others if not dtypes.holds(dtype, constants[v]))
+    return dtypes.promote(dtype, *too_large)
 
 
 def _saturate(array: np.ndarray, dtype: str, node: Node) -> np.ndarray:

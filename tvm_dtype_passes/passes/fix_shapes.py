@@ -8,6 +8,6 @@ from ..graph.program import Program
 def fix_shapes(program: Program, shapes: Shapes | None, entry: str | None = None) -> Program:
     inputs = program.functions[entry].inputs if entry in program.entries else program.inputs()
     sizes = fixed_sizes(inputs, *wanted_shapes(shapes, [(v.name, v.shape) for v in inputs]))
-    return (
-        tvm_ir.read(tvm_ir.write_with_sizes(program, sizes), with_sizes=True) if sizes else program
-    )
+    if not sizes:
+        return program
+    return tvm_ir.read(tvm_ir.write_with_sizes(program, sizes), with_sizes=True)

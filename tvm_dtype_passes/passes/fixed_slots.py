@@ -1,11 +1,12 @@
 """Finds the inputs and outputs whose dtype the planner may not change."""
 
 from collections.abc import Collection, Hashable
+from typing import Any
 
 from ..graph.program import Program, Value
 from .boundary.cast_inputs import asked_of_inputs
 from .boundary.cast_outputs import asked_of_outputs
-from .boundary.specs import dtype_of
+from .boundary.specs import Entry, dtype_of
 from .options import Options
 
 
@@ -19,10 +20,9 @@ def slots_of(program: Program) -> dict[Hashable, Value]:
 def fixed_slots(
     program: Program, options: Options, sources: Collection[str]
 ) -> dict[Hashable, str]:
-    """Under `keep_io` all of them, and else those that a spec names, each with its dtype."""
-    asked = asked_of_inputs(program, options.input_spec) | asked_of_outputs(
-        program, options.output_spec
-    )
+    """Give the dtypes of all slots under `keep_io`, and else of those that a spec names."""
+    asked: dict[Any, Entry] = asked_of_inputs(program, options.input_spec)
+    asked |= asked_of_outputs(program, options.output_spec)
     named: dict[Hashable, str] = {slot: dtype_of(entry) for slot, entry in asked.items()}
     return {
         slot: value.dtype

@@ -15,17 +15,14 @@ from ..formats import Narrowing
 from ..graph.program import PRECISION, Node, Program, Value
 from ..lowering.input_ranges import with_ranges_noted
 from . import advice
-from .bind_params import bind_params
 from .boundary.cast_outputs import cast_outputs, only_floats
 from .fixed_slots import fixed_slots, slots_of
 from .options import Options
 from .planner import Choice, Planner, ranges_by_value, stated_ranges
-from .preparing import for_float16_alone, with_affine_batch_norms
+from .preparing import prepared
 from .rewrites.norm_fusion import with_layer_norms
 from .round_trips import keep_round_trips
 from .subject import OUR_CPU_KERNELS, Subject
-from .tvm_pass import Pass, tvm_pass
-from .weights import attach_values
 
 _TOO_WRONG = 0.05  # as the relative error of float16 alone on the samples
 
@@ -79,7 +76,7 @@ class Narrowed(NamedTuple):
         )
 
     def only(self, source: Program) -> "Narrowed":
-        """With what was decided for this part of the source."""
+        """Keep only what was decided for this part of the source."""
         values = set(source.values())
         names = {value.name for value in values}
         return self._replace(
@@ -89,17 +86,8 @@ class Narrowed(NamedTuple):
         )
 
 
-def narrowing_pass(name: str, options: Options) -> Pass:
-    def step(program: Program) -> Program:
-        return narrow_a_module(
-            attach_values(bind_params(program, options.params), options.weights), options
-        )
-
-    return tvm_pass(name, step)
-
-
 def narrow_a_module(program: Program, options: Options) -> Program:
-    """For a build script, whose user gets a module to feed, and no report."""
+    """Narrow a module for a build script, whose user gets a module to feed, and no report."""
     rounding = keep_round_trips(program, options.narrowing) if options.narrowing else program
     narrowed = narrow(Subject(rounding), options, measures=False)
     is_for_our_kernels = options.target is not None and is_a_cpu(options.target)
@@ -112,7 +100,7 @@ def narrow_a_module(program: Program, options: Options) -> Program:
 
 
 def narrow(source: Subject, options: Options, measures: bool) -> Narrowed:
-    """measures: whether to run the result on the samples, for a report."""
+    """Plan a model. With `measures` the result is run on the samples, for a report."""
     narrowing, program = options.narrowing, source.program
     ranges_by_value(source.meaning, options.ranges)  # a wrong name is refused in any case
     fixed = fixed_slots(program, options, narrowing.sources) if narrowing else {}
@@ -122,19 +110,10 @@ def narrow(source: Subject, options: Options, measures: bool) -> Narrowed:
         return Narrowed(lambda: program, overflows=advice.of_an_unchanged(source, options))
 
     is_strict = options.mode is Mode.NARROW_ONLY
-    subject = (
-        for_float16_alone(source, narrowing)
-        if is_strict
-        else with_affine_batch_norms(source, options)
-    )
+    subject = prepared(source, options, narrowing)
     moved = dict(zip(slots_of(program), slots_of(subject.program)))
-    planner = Planner(
-        subject,
-        options,
-        narrowing,
-        {moved[slot]: fixed[slot] for slot in fixed},
-        measures or is_strict,
-    )
+    fixed = {moved[slot]: dtype for slot, dtype in fixed.items()}
+    planner = Planner(subject, options, narrowing, fixed, measures or is_strict)
 
     def with_its_outputs(result: Program) -> Program:
         is_comparable = only_floats(result, options.output_spec)
@@ -143,17 +122,14 @@ def narrow(source: Subject, options: Options, measures: bool) -> Narrowed:
     def built(choice: Choice) -> Program:
         return with_ranges_noted(planner.build(choice), ranges)
 
-    choice, error = (
-        (planner.choose(), None) if is_strict else planner.within_budget(with_its_outputs)
-    )
+    choice, error = planner.within_budget(with_its_outputs)
     decisions = _of_the_source(program, subject.program, choice.solution.decisions, narrowing)
     is_narrow = any(found.dtype != "float32" for found in decisions.values())
     ranges = stated_ranges(source.meaning, options) if is_narrow else {}
     stated = functools.cache(lambda: built(choice))
     if is_strict and planner.trials:
-        error = _verified(
-            source, subject.after(stated()), planner.trials, choice.solution, narrowing
-        )
+        result = subject.after(stated())
+        error = _verified(source, result, planner.trials, choice.solution, narrowing)
     advice.of_a_plan(program, decisions)
     is_lean = options.mode is Mode.PROVED and not narrowing.target.has_full_range
     return Narrowed(
@@ -183,11 +159,8 @@ def _of_the_source(
     if planned is source:
         return decisions
     named = {value.name: found for value, found in decisions.items()}
-    return {
-        v: named[v.name]
-        for v in source.values()
-        if v.dtype in narrowing.sources and v.name in named
-    }
+    floats = (value for value in source.values() if value.dtype in narrowing.sources)
+    return {value: named[value.name] for value in floats if value.name in named}
 
 
 def _verified(
@@ -198,17 +171,13 @@ def _verified(
     for wide.entry, inputs, _ in samples:
         trials.add(wide.entry, inputs, wide.run(inputs))
     if (error := trials.error_as_stated(result.interpreter(), with_integers=True)) > _TOO_WRONG:
-        strained = listing((value.name for value in solution.strained), most=5)
-        cause = (
-            f"No scale holds both the large and the small numbers of {strained}"
-            if solution.strained
-            else "The model needs more bits than float16 has"
-        )
+        cause = "The model needs more bits than float16 has"
+        if strained := [value.name for value in solution.strained]:
+            cause = f"No scale holds both the large and the small numbers of {listing(strained, 5)}"
         raise Error(
             f"in float16 alone the error on the samples would be {error:.2g}. {cause}. "
             f"{option_text('precision', 'mixed')} with {option_text('max_error=')} finds "
-            "the tensors that "
-            "need float32.",
+            "the tensors that need float32.",
             "precision",
         )
     return error

@@ -21,11 +21,7 @@ from .samples import ReadOnce
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PRECISIONS = {
-    "mixed": mixing("float16"),
-    "bfloat16": mixing("bfloat16"),
-    "float16": mixing("float16"),
-}
+_PRECISIONS = {"mixed": "float16", "bfloat16": "bfloat16", "float16": "float16"}  # with its target
 
 
 class CommonOptions(TypedDict, total=False):
@@ -101,9 +97,8 @@ def takes_options(function: Callable[P, R]) -> Callable[P, R]:
             require(name in _AllOptions.__annotations__, f"there is no option {name!r}")
             if given[name] is not None:
                 owners = "to_onnx" if name in OnnxOptions.__annotations__ else "compile"
-                raise bad_option(
-                    f"{name}=", f"has no effect on {function.__name__}; it is for {owners}"
-                )
+                problem = f"has no effect on {function.__name__}; it is for {owners}"
+                raise bad_option(f"{name}=", problem)
         return function(*arguments, **given)
 
     groups = CommonOptions, PipelineOptions, CompileOptions, OnnxOptions
@@ -139,9 +134,8 @@ class Options:
         if self.keep_io not in (True, False, None):
             raise bad_option("keep_io", f"is True or False, not {self.keep_io!r}")
         if isinstance(samples, str) or not isinstance(samples, Iterable | None):
-            raise bad_option(
-                "samples", f"is an iterable of feed dicts, not a {type(samples).__name__}"
-            )
+            kind = type(samples).__name__
+            raise bad_option("samples", f"is an iterable of feed dicts, not a {kind}")
         if isinstance(samples, list | tuple) and not samples:
             raise bad_option("samples", "is empty: give at least one, or None")
         if not isinstance(ranges, Mapping | None):
@@ -150,9 +144,8 @@ class Options:
         self._check_precision()
         if isinstance(self.params, Mapping) and isinstance(self.weights, Mapping):
             both = [name for name in self.params if name in self.weights]
-            require(
-                not both, f"{listing(both)} is in both params and weights; choose one", "weights"
-            )
+            problem = f"{listing(both)} is in both params and weights; choose one"
+            require(not both, problem, "weights")
 
         samples = ReadOnce(samples) if isinstance(samples, Iterator) else samples
         self.samples = [samples] if isinstance(samples, Mapping) else samples
@@ -165,7 +158,7 @@ class Options:
     @property
     def narrowing(self) -> Narrowing | None:
         if self.precision:
-            return _PRECISIONS[self.precision]
+            return mixing(_PRECISIONS[self.precision])
         return None if self.bf16 == "keep" else LEGALIZING
 
     @property
@@ -188,40 +181,33 @@ class Options:
     def _check_precision(self) -> None:
         precision, budget = self.precision, self.max_error
         if precision not in (None, *_PRECISIONS):
-            raise bad_option(
-                "precision", f'is "mixed", "bfloat16", "float16" or None, not {precision!r}'
-            )
+            known = '"mixed", "bfloat16", "float16" or None'
+            raise bad_option("precision", f"is {known}, not {precision!r}")
+        asked, mixed = option_text("precision", precision), option_text("precision", "mixed")
         if precision and not dtypes.is_one_of(self.bf16, "float16"):
-            raise bad_option(
-                "precision=", f"decides on bfloat16 too, so leave out {option_text('bf16=')}"
-            )
+            other = option_text("bf16=")
+            raise bad_option("precision=", f"decides on bfloat16 too, so leave out {other}")
         if precision in ("bfloat16", "float16") and dtypes.is_one_of(self.unproven, "float16"):
-            raise bad_option(
-                "unproven=", f"has no effect with {option_text('precision', precision)}"
-            )
+            raise bad_option("unproven=", f"has no effect with {asked}")
         if precision == "float16" and (self.keep_float32 or budget is not None):
             name = "keep_float32" if self.keep_float32 else "max_error"
-            strict, mixed = option_text("precision", "float16"), option_text("precision", "mixed")
-            raise bad_option(f"{name}=", f"needs float32, and {strict} leaves none; use {mixed}")
+            raise bad_option(f"{name}=", f"needs float32, and {asked} leaves none; use {mixed}")
         if budget is not None:
             is_number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
             if not (is_number and 0 < budget < math.inf):
                 raise bad_option("max_error", f"is a positive number, not {budget!r}")
             if self.samples is None:
-                raise bad_option(
-                    "max_error", f"is measured on samples, so pass {option_text('samples=')} too"
-                )
+                samples = option_text("samples=")
+                raise bad_option("max_error", f"is measured on samples, so pass {samples} too")
 
 
 def _interval(name: str, ends: Any) -> Interval:
     try:
         interval = Interval(*map(float, ends))
     except (TypeError, ValueError):
-        raise Error(
-            f"the range of {name!r} is two numbers (low, high), not {ends!r}", "input_ranges"
-        ) from None
-    if not interval.low <= interval.high:
-        raise Error(
-            f"the range of {name!r} is reversed or NaN: {ends!r}; give (low, high)", "input_ranges"
-        )
-    return interval
+        problem = f"is two numbers (low, high), not {ends!r}"
+    else:
+        if interval.low <= interval.high:
+            return interval
+        problem = f"is reversed or NaN: {ends!r}; give (low, high)"
+    raise Error(f"the range of {name!r} {problem}", "input_ranges")

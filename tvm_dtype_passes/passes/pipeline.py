@@ -30,6 +30,7 @@ _NARROWING = {None: "LegalizeBF16", "float16": "ToFloat16"}
 def pipeline(**options: Unpack[PipelineOptions]) -> Pass:
     """Chain FixDtypes, CastInputs, a narrowing pass, CastOutputs and WidenOps, like `compile`."""
     given = Options(**options)
+    narrowing = _NARROWING.get(given.precision, "ToMixedPrecision")
 
     def weighed(program: Program) -> Program:
         return attach_values(program, given.weights)
@@ -37,9 +38,7 @@ def pipeline(**options: Unpack[PipelineOptions]) -> Pass:
     passes: dict[str, Step] = {
         "FixDtypes": lambda p: fix_dtypes(bind_params(fix_shapes(p, given.shapes), given.params)),
         "CastInputs": lambda program: cast_inputs(weighed(program), given.input_spec),
-        _NARROWING.get(given.precision, "ToMixedPrecision"): lambda p: narrow_a_module(
-            weighed(p), given
-        ),
+        narrowing: lambda program: narrow_a_module(weighed(program), given),
         "CastOutputs": lambda program: cast_outputs(program, given.output_spec),
         "WidenOps": widen_for_any_build,
     }
@@ -59,14 +58,12 @@ class Outcome(NamedTuple):
 
 
 def run_passes(program: Program, options: Options) -> Outcome:
-    """The same passes for `compile`, which also needs their decisions and a reference."""
+    """Run the same passes for `compile`, which also needs their decisions and a reference."""
     entry, prepared = chosen_entry(program, options.entry), prepare(program, options)
     if options.params and len(prepared.inputs()) == len(program.inputs()):
         names = listing(value.name for value in program.inputs())
-        warn(
-            f"{option_text('params')} has no effect: it names none of the inputs {names}",
-            UserWarning,
-        )
+        problem = f"has no effect: it names none of the inputs {names}"
+        warn(f"{option_text('params')} {problem}", UserWarning)
     prepared = keep_round_trips(prepared, options.narrowing) if options.narrowing else prepared
     reference = cast_outputs(prepared, options.output_spec).only(entry)
     narrowed = narrow(Subject(prepared), options, measures=True)
@@ -79,16 +76,11 @@ def run_passes(program: Program, options: Options) -> Outcome:
     prepared = prepared.only(entry)
     for name, old, new in zip(final.output_names, prepared.main.outputs, final.main.outputs):
         found = narrowed.decisions.get(old)
-        if (
-            found
-            and found.scale == 1
-            and new.dtype == "float16"
-            and FLOAT16.largest < found.range.peak < math.inf
-        ):
-            warn(f"The output {name!r} may reach {found.range.peak:.3g}, past float16's limit")
-    return Outcome(
-        program.only(entry), prepared, reference, final, stated, narrowed.only(prepared), options
-    )
+        peak = found.range.peak if found and found.scale == 1 else 0
+        if new.dtype == "float16" and FLOAT16.largest < peak < math.inf:
+            warn(f"The output {name!r} may reach {peak:.3g}, past float16's limit")
+    source, narrowed = program.only(entry), narrowed.only(prepared)
+    return Outcome(source, prepared, reference, final, stated, narrowed, options)
 
 
 def chosen_entry(program: Program, entry: str | None) -> str:

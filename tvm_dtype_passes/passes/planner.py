@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from .. import dtypes
 from ..analysis import budget
 from ..analysis.caches import aliases, find_caches
 from ..analysis.calibration import Observations, calibrate
@@ -39,8 +38,9 @@ class Choice(NamedTuple):
 
 
 class Planner:
-    """fixed: the inputs and outputs of the subject that keep their dtypes.
+    """Plans one model.
 
+    fixed: the inputs and outputs of the subject that keep their dtypes.
     measures: whether the caller wants the error on the samples, even without a budget.
     """
 
@@ -55,9 +55,8 @@ class Planner:
         self.subject, self.options, self.narrowing = subject, options, narrowing
         self.mode, meaning = options.mode, subject.meaning
         self.ranges = ranges_by_value(meaning, options.ranges)
-        self.kept = dict.fromkeys(
-            _matching(meaning, options.patterns), f"{option_text('keep_float32')} matches it"
-        )
+        reason = f"{option_text('keep_float32')} matches it"
+        self.kept = dict.fromkeys(_matching(meaning, options.patterns), reason)
         self.budget = options.max_error or self._default_budget()
         is_measured = options.samples is not None and (measures or self.budget)
         self.trials = Trials() if is_measured else None
@@ -74,16 +73,13 @@ class Planner:
         return BUDGET_ON_A_SEEDED_FEED if self.options.samples is None else BUDGET_ON_SAMPLES
 
     def _run_a_seeded_feed(self) -> dict[Value, int]:
-        """It stands in for samples in the measurement, and nowhere else."""
+        """Let a random feed stand in for samples in the measurement, and nowhere else."""
         program, trials = self.subject.meaning, Trials()
         if self.budget and is_quick_to_run(program):
             caches = {value for cache in find_caches(program) for value in cache.read}
             with contextlib.suppress(Error):  # random numbers may make no sense to the model
-                feeds = {
-                    name: seeded_feeds(program.only(name), self.options.ranges, caches)
-                    for name in program.entries
-                }
-                inputs = {name: list(arrays.values()) for name, arrays in feeds.items()}
+                draw = functools.partial(seeded_feeds, ranges=self.options.ranges, caches=caches)
+                inputs = {x: list(draw(program.only(x)).values()) for x in program.entries}
                 interpreter = self.subject.interpreter(self.narrowing.unrounded)
                 counts = calibrate(interpreter, [inputs], lambda sample: sample, trials).counts
                 self.trials = trials
@@ -100,20 +96,14 @@ class Planner:
         pairs = [*aliases(subject.meaning), *((c.read[0], v) for c in caches for v in c.written)]
         same = [(slot_of.get(a, a), slot_of.get(b, b)) for a, b in pairs]
         cached = {slot_of.get(value) for cache in caches for value in (*cache.read, *cache.written)}
-        for slot, value in slots.items() if mode is not Mode.NARROW_ONLY else ():
-            if (
-                value.dtype == "float32"
-                and value.dtype in self.narrowing.sources
-                and value not in cached
-            ):
-                fixed[slot] = value.dtype
-        support = subject.support(mode)
-        return Problem(
-            program, subject.facts(facts, mode), self.narrowing, mode, support, {}, fixed, same
-        )
+        if mode is not Mode.NARROW_ONLY and "float32" in self.narrowing.sources:
+            wide = (slot for slot, v in slots.items() if v.dtype == "float32" and v not in cached)
+            fixed |= dict.fromkeys(wide, "float32")
+        own, support = subject.facts(facts, mode), subject.support(mode)
+        return Problem(program, own, self.narrowing, mode, support, {}, fixed, same)
 
     def choose(self, widened: Mapping[Value, str] = {}) -> Choice:
-        """widened: the values of the subject's meaning that a budget keeps float32."""
+        """Solve, with the `widened` values of the subject's meaning kept in float32."""
         reasons, values = {**widened, **self.kept}, self.subject.program.values()
         pairs = ((value, own) for value in values for own in self.subject.values_of(value))
         kept = {value: reasons[own] for value, own in pairs if own in reasons} if reasons else {}
@@ -121,7 +111,7 @@ class Planner:
         return Choice(problem, solve(problem))
 
     def for_another_target(self, choice: Choice, support: Support) -> Choice:
-        """With the same boundary and the same stored weights."""
+        """Solve again, with the same boundary and the same stored weights."""
         stored = {value: held for value, held in choice.solution.held.items() if value.is_known}
         problem = choice.problem._replace(support=support, stored=stored)
         return Choice(problem, solve(problem))
@@ -129,12 +119,10 @@ class Planner:
     def build(self, choice: Choice) -> Program:
         collect_if_spilled(self.subject.program)
         plan, program = plan_for(*choice, self._constants), self.subject.program
-        for entry in program.entries if self.options.precision else ():
-            plan.attributes.setdefault(entry, {})[PRECISION] = self.options.precision
-        for entry in (
-            program.entries if _only_roundable_products_have_narrow_weights(choice) else ()
-        ):
-            plan.attributes.setdefault(entry, {})[NARROWED] = "1"
+        notes = {PRECISION: self.options.precision} if self.options.precision else {}
+        notes |= {NARROWED: "1"} if _only_roundable_products_have_narrow_weights(choice) else {}
+        for entry in program.entries:
+            plan.attributes.setdefault(entry, {}).update(notes)
         return plan.rebuild(program)
 
     def within_budget(self, finish: Callable[[Program], Program]) -> tuple[Choice, float | None]:
@@ -143,14 +131,13 @@ class Planner:
         finish: gives a planned program the outputs that the user asked for.
         """
         first, trials, is_required = self.choose(), self.trials, self.options.max_error is not None
-        if trials is None:
+        if trials is None or self.mode is Mode.NARROW_ONLY:
             return first, None
 
         @functools.cache
         def measured(widened: tuple[tuple[Value, str], ...]) -> float:
-            result = self.subject.after(
-                finish(self.build(self.choose(dict(widened)) if widened else first))
-            )
+            choice = self.choose(dict(widened)) if widened else first
+            result = self.subject.after(finish(self.build(choice)))
             try:
                 return trials.error_as_stated(result.interpreter(), with_integers=is_required)
             except Error:  # an infinity became an index
@@ -161,19 +148,16 @@ class Planner:
 
         if self.budget is None:
             return first, error_of({})
+        meaning, bits = self.subject.meaning, self.narrowing.target.bits
         wide = self.subject.interpreter(self.narrowing.unrounded)
 
         def harm_of(values: set[Value]) -> float:
-            return trials.error_of(
-                budget.rounding(wide, values, self.narrowing.target.bits), is_required
-            )
+            return trials.error_of(budget.rounding(wide, values, bits), is_required)
 
         rounded = (own for value in _rounded(first) for own in self.subject.values_of(value))
         sizes = {v: dims.size(v.shape) if v.is_known else self.counts.get(v, 0) for v in rounded}
         try:
-            widened, error = budget.widened_for(
-                self.budget, self.subject.meaning, sizes, harm_of, error_of
-            )
+            widened, error = budget.widened_for(self.budget, meaning, sizes, harm_of, error_of)
         except Error:  # not even float32 meets it
             if is_required:
                 raise
@@ -186,9 +170,7 @@ class Planner:
             return None
         problem = self._problem(Mode.SAMPLED, self._fixed)._replace(kept=choice.problem.kept)
         trusting = solve(problem).decisions
-        wide = (
-            value for value, found in choice.solution.decisions.items() if found.dtype == "float32"
-        )
+        wide = (v for v, found in choice.solution.decisions.items() if found.dtype == "float32")
         return sum(trusting[value].dtype != "float32" for value in wide)
 
 
@@ -234,21 +216,17 @@ def ranges_by_value(program: Program, ranges: Mapping[str, Interval]) -> dict[Va
         problem = f"there is no input {listing(unknown)}; the inputs are {listing(inputs)}"
         raise Error(f"{option_text('input_ranges')}: {problem}", "input_ranges")
     return {
-        value: as_rounded(interval) if dtypes.is_float(value.dtype) else interval
+        value: as_rounded(interval) if value.is_float else interval
         for value in fed
         if (interval := ranges.get(value.name))
     }
 
 
 def _matching(program: Program, patterns: Iterable[str]) -> set[Value]:
-    values, found = program.values(), set()
+    names = [(v, x) for v in (program.values() if patterns else ()) for x in (v.name, op_of(v))]
+    found = set()
     for pattern in patterns:
-        matches = {
-            value
-            for value in values
-            for name in (value.name, op_of(value))
-            if name == pattern or fnmatch.fnmatchcase(name, pattern)
-        }
+        matches = {v for v, x in names if x == pattern or fnmatch.fnmatchcase(x, pattern)}
         if not matches:
             ops = listing(sorted({node.op for node in program.walk()}), most=60)
             problem = f"{pattern!r} matches no tensor and no op; the ops are {ops}"

@@ -16,28 +16,26 @@ from .rewrites.step_functions import step_functions
 from .subject import WITHOUT_FLOAT32, Subject
 
 
+def prepared(subject: Subject, options: Options, narrowing: Narrowing) -> Subject:
+    if options.mode is Mode.NARROW_ONLY:
+        return for_float16_alone(subject, narrowing)
+    # A run-time scale passes through a product and a sum. A file keeps its own nodes.
+    if options.precision == "mixed" and options.mode is Mode.PROVED and not subject.is_a_file:
+        return subject.rewritten(affine_batch_norms(subject.meaning))
+    return subject
+
+
 def for_float16_alone(subject: Subject, narrowing: Narrowing) -> Subject:
     subject = subject.after(_in_float32(subject, narrowing))
     subject = subject.rewritten(subject.folded())
     program = subject.meaning
-    subject = subject.rewritten(
-        affine_batch_norms(program) | step_functions(program) | whole_norms(program)
-    )
+    rewrites = affine_batch_norms(program) | step_functions(program) | whole_norms(program)
+    subject = subject.rewritten(rewrites)
     return subject.after(with_integer_phases(with_exact_floors(with_small_masks(subject.program))))
 
 
-def with_affine_batch_norms(subject: Subject, options: Options) -> Subject:
-    """A run-time scale passes through a product and a sum. A file keeps its own nodes."""
-    needs_scales = options.precision == "mixed" and options.mode is Mode.PROVED
-    return (
-        subject.rewritten(affine_batch_norms(subject.meaning))
-        if needs_scales and not subject.is_a_file
-        else subject
-    )
-
-
 def _in_float32(subject: Subject, narrowing: Narrowing) -> Program:
-    """Of what nothing is known, the solver makes float32. Parameters stay as they are stored."""
+    """Widen all but the parameters, by a plan that knows nothing of any tensor."""
     program = fix_dtypes(subject.program) if not subject.is_a_file else subject.program
     floats = [value for value in program.values() if value.dtype in narrowing.sources]
     if all(value.dtype == "float32" for value in floats):

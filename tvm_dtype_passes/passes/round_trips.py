@@ -11,7 +11,7 @@ from ..formats import Narrowing
 from ..graph.builder import emit, repeat
 from ..graph.casts import cast, uncast
 from ..graph.plan import Plan
-from ..graph.program import Node, Program, Value, reachable
+from ..graph.program import Node, Program, Value, back_edges, reachable
 from ..graph.signatures import ROUND_TRIPS, Trait
 
 _EXACT_IN_16_BITS = ("bool", "int8", "uint8")
@@ -23,32 +23,21 @@ def keep_round_trips(program: Program, narrowing: Narrowing) -> Program:
     backward = ((result, source) for source, result in program.flows() if _is_a_copy(result))
     casts_back = (node for node in casts if node.output.dtype not in ("bfloat16", "bool"))
     returning = reachable((node.inputs[0] for node in casts_back), backward)
-    trips = [node for node in casts if node.output in returning and _rounds(node)]
-    trips = [node for node in trips if node.output.dtype == "bfloat16"]
-    if "float16" in narrowing.sources:
-        met = _met_by_their_source(program)
-        trips += [
-            n for n in casts if n.output in met and n.output.dtype == "float16" and _rounds(n)
-        ]
+    kept = {"bfloat16": returning}
+    kept["float16"] = _met_by_their_source(program) if "float16" in narrowing.sources else {}
+    trips = [n for n in casts if n.output in kept.get(n.output.dtype, ()) and _rounds(n)]
     return Plan(replaced=dict.fromkeys(trips, _with_rounding)).apply(program)
 
 
-def _met_by_their_source(program: Program) -> set[Value]:
-    pairs = (
-        node.inputs
-        for node in program.walk()
-        if node.op == "subtract" or node.has(Trait.COMPARISON)
-    )
+def _met_by_their_source(program: Program) -> dict[Value, Value]:
+    pairs = (n.inputs for n in program.walk() if n.op == "subtract" or n.has(Trait.COMPARISON))
     sides = (value for a, b in pairs if uncast(a) is uncast(b) for value in (a, b))
-    casts = (node for node in program.walk() if node.op in ("cast", "identity"))
-    return set(reachable(sides, ((node.output, node.inputs[0]) for node in casts)))
+    return reachable(sides, back_edges(n for n in program.walk() if n.op in ("cast", "identity")))
 
 
 def _is_a_copy(value: Value) -> bool:
     node = value.producer
-    if node is None or node.is_our_cast:
-        return True
-    return node.kind in ("move", "control")
+    return node is None or node.is_our_cast or node.kind in ("move", "control")
 
 
 def _rounds(node: Node) -> bool:

@@ -46,7 +46,7 @@ class Subject:
         return [value]
 
     def facts(self, of_meaning: Mapping[Value, Facts], mode: Mode) -> Mapping[Value, Facts]:
-        """Those of the tensors of `program`."""
+        """Give the facts of the tensors of `program`, from those of `meaning`."""
         return of_meaning
 
     def after(self, program: Program) -> "Subject":
@@ -58,7 +58,7 @@ class Subject:
         return folded_constants(self.meaning)
 
     def rewritten(self, rewrites: Mapping[Value, Rewrite]) -> "Subject":
-        """With some tensors of `meaning` computed in another way."""
+        """Give the subject in which some tensors of `meaning` are computed in another way."""
         return self.after(Plan(rewritten=dict(rewrites)).apply(self.program))
 
     def interpreter(self, unrounded: tuple[str, ...] = ()) -> Interpreter:

@@ -41,7 +41,7 @@ def convert_weights(module: tvm.IRModule, weights: Mapping[str, Any]) -> dict[st
 
 
 def _keys_of(program: Program, weights: Any) -> dict[Value, Any]:
-    """For each input that `weights` names, its key there."""
+    """Find the key of each input that `weights` names."""
     if not isinstance(weights, Mapping):
         raise Error(f"weights is a mapping of arrays by name, not a {type(weights).__name__}")
     keys = {name_of(key): key for key in weights}
@@ -113,9 +113,8 @@ def add_conversions(plan: Plan, program: Program, rescaled: Mapping[str, Factors
 
 def _reloaded(old: Value, note: Note) -> np.ndarray:
     array = old.array()
-    return _held(
-        array, note.convert(array, old.name), Value(note.stored.dtype, old.shape, old.name)
-    )
+    parameter = Value(note.stored.dtype, old.shape, old.name)
+    return _held(array, note.convert(array, old.name), parameter)
 
 
 def _converted(data: Any, parameter: Value, conversions: Conversions) -> np.ndarray:
@@ -131,22 +130,18 @@ def _converted(data: Any, parameter: Value, conversions: Conversions) -> np.ndar
 def _held(original: np.ndarray, stored: np.ndarray, parameter: Value) -> np.ndarray:
     """`stored` in the parameter's dtype, unless an element has overflowed on the way."""
     converted = dtypes.convert(stored, parameter.dtype)
-    if dtypes.is_float(parameter.dtype) and not dtypes.all_finite(converted):
-        is_lost = (np.isfinite(original) & ~np.isfinite(converted)).any()
-        require(
-            not is_lost, f"the weight {parameter} cannot hold these values; pass them in weights="
-        )
+    if parameter.is_float and not dtypes.all_finite(converted):
+        problem = f"the weight {parameter} cannot hold these values; pass them in weights="
+        require(not (np.isfinite(original) & ~np.isfinite(converted)).any(), problem)
     return converted
 
 
 def _checked(data: Any, parameter: Value, dtype: str | None) -> np.ndarray:
-    """dtype: the one that the array must have. Without it, any float will do for a float."""
-    array = as_array(data, parameter)
-    are_floats = dtypes.is_float(array.dtype) and dtypes.is_float(parameter.dtype)
-    if array.dtype != (dtype or parameter.dtype) and (dtype or not are_floats):
-        raise Error(
-            f"the weight {parameter.name!r} is {dtype or parameter.dtype}, not {array.dtype}"
-        )
+    """Check an array's shape and its `dtype`. Without one, any float will do for a float."""
+    array, wanted = as_array(data, parameter), dtype or parameter.dtype
+    are_floats = dtypes.is_float(array.dtype) and parameter.is_float
+    if array.dtype != wanted and (dtype or not are_floats):
+        raise Error(f"the weight {parameter.name!r} is {wanted}, not {array.dtype}")
     require_shape(array, parameter)
     return array
 

@@ -33,7 +33,7 @@ def widen_for_any_build(program: Program) -> Program:
 
 def widen_ops(program: Program, keeps_bfloat16_products: bool = False) -> Program:
     def may_change(node: Node) -> bool:
-        types = [value.dtype for value in (*node.inputs, *node.outputs)]
+        types = [value.dtype for value in node.tensors]
         is_for_hardware = node.kind == "product" and types == ["bfloat16", "bfloat16", "float32"]
         return not (keeps_bfloat16_products and is_for_hardware)
 
@@ -76,9 +76,8 @@ def _keep_pools_alone(program: Program) -> Program:
         is_ours = node.role is Role.LEGALIZED or any(user.is_our_cast for user in users)
         return is_ours and any(user.op != "barrier" for user in users)
 
-    return Plan(replaced=dict.fromkeys(filter(would_fuse, program.walk()), _with_barrier)).apply(
-        program
-    )
+    pools = filter(would_fuse, program.walk())
+    return Plan(replaced=dict.fromkeys(pools, _with_barrier)).apply(program)
 
 
 def _with_barrier(node: Node, x: Value) -> Value:

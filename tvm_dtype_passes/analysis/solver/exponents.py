@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
-from ... import dtypes
 from ...graph.program import Node, Value
 from ...graph.signatures import Scaling, Trait
 from .windows import Window
@@ -21,17 +20,14 @@ _COMBINED = (Scaling.FACTOR, Scaling.DIVISOR, Scaling.BASE)
 
 
 def scaling_of(node: Node, position: int) -> Scaling:
-    """That of the op's row, unless the node's own attributes or constants change it."""
+    """Look up what a node does with an operand's power of two. Its attributes may change that."""
     attrs, scaling = node.attrs, node.signature.scaling
+    has_a_fill = attrs.get("pad_value") or attrs.get("extrapolation_value")
     if "scaling" in attrs:
         scaling = attrs["scaling"]
-    elif (
-        attrs.get("pad_value")
-        or attrs.get("extrapolation_value")
-        or attrs.get("reduction") == "mul"
-    ):
+    elif has_a_fill or attrs.get("reduction") == "mul":
         scaling = (Scaling.NONE,)
-    elif node.op == "cast" and not dtypes.is_float(node.output.dtype):
+    elif node.op == "cast" and not node.output.is_float:
         scaling = (Scaling.ANY if node.output.dtype == "bool" else Scaling.NONE,)
     elif node.op == "power" and _degree(node):
         scaling = Scaling.BASE, Scaling.NONE
@@ -43,21 +39,21 @@ def scaling_of(node: Node, position: int) -> Scaling:
 def _degree(node: Node) -> float:
     if node.op != "power":
         return node.signature.degree
-    exponent = node.inputs[1].constant
-    return (
-        float(dtypes.widen(exponent).item()) if exponent is not None and exponent.size == 1 else 0
-    )
+    return node.inputs[1].number or 0
 
 
 def is_a_limit(node: Node, value: Value) -> bool:
     """Whether an operand is only compared with, so that it may as well overflow."""
-    return value.constant is not None and (
-        node.has(Trait.COMPARISON) or node.op in ("clip", "maximum", "minimum")
-    )
+    compares = node.has(Trait.COMPARISON) or node.op in ("clip", "maximum", "minimum")
+    return compares and value.constant is not None
+
+
+def operands_with(node: Node, *kinds: Scaling) -> list[Value]:
+    return [value for at, value in enumerate(node.inputs) if scaling_of(node, at) in kinds]
 
 
 class Operand(NamedTuple):
-    """settled: the exponent that it has, unless it can take any at no cost."""
+    """An operand's window, and the exponent that it has, unless it can take any at no cost."""
 
     window: Window
     settled: float | None
@@ -77,20 +73,19 @@ def choose(
 
     wanted: dict[int, float] = dict.fromkeys(operands, 0)
     wanted |= {at: x.start for at, x in having(Scaling.ANY, Scaling.LOGARITHM).items()}
-    shared = [
-        x for at, x in having(Scaling.SHARED).items() if not is_a_limit(node, node.inputs[at])
-    ]
+    joint = having(Scaling.SHARED)
+    shared = [x for at, x in joint.items() if not is_a_limit(node, node.inputs[at])]
     result = result._replace(low=max([result.low, *(x.window.low for x in shared)]))
     if factors := having(*_COMBINED):
         exponent = _multiplied(node, factors, result, preferred, wanted)
-    elif having(Scaling.SHARED):
+    elif joint:
         high = min([result.high, *(x.window.high for x in shared)])
         settled = {x.settled for x in shared if x.settled is not None}
         is_free = len(settled) == 1 and result.low <= min(settled) <= max(high, result.low)
         exponent = min(settled) if is_free else result._replace(high=high).nearest(preferred)
     else:
         exponent = 0
-    return wanted | dict.fromkeys(having(Scaling.SHARED), exponent), exponent
+    return wanted | dict.fromkeys(joint, exponent), exponent
 
 
 def _multiplied(
@@ -102,18 +97,18 @@ def _multiplied(
 ) -> float:
     """Puts the factors' exponents into `wanted`, and returns that of the result."""
     bases = [at for at in factors if scaling_of(node, at) is Scaling.BASE]
-    degrees = {Scaling.FACTOR: 1, Scaling.DIVISOR: -1, Scaling.BASE: bases and _degree(node)}
+    degrees = {Scaling.FACTOR: 1, Scaling.DIVISOR: -1, Scaling.BASE: _degree(node)}
     powers = {at: degrees[scaling_of(node, at)] for at in factors if at not in bases[1:]}
     wanted |= {at: factors[at].start for at in powers}
     target = result.nearest(preferred)
 
     def total() -> float:
-        return sum(power * wanted[at] for at, power in powers.items())  # type: ignore[misc,operator]
+        return sum(power * wanted[at] for at, power in powers.items())
 
     def move(positions: list[int], is_forced: bool = False) -> None:
         for at in positions:
-            if change := (target - total()) / powers[at]:  # type: ignore[operator]
-                rounded = math.ceil(change) if powers[at] > 0 else math.floor(change)  # type: ignore[operator]
+            if change := (target - total()) / powers[at]:
+                rounded = math.ceil(change) if powers[at] > 0 else math.floor(change)
                 own = factors[at].window
                 own = own._replace(high=math.inf if is_forced else max(own.high, wanted[at]))
                 wanted[at] = own.nearest(wanted[at] + rounded)
@@ -138,8 +133,7 @@ def preferences(
 
     groups = [[value] for value in members(windows)]
     for node in nodes:
-        shared = (v for at, v in enumerate(node.inputs) if scaling_of(node, at) is Scaling.SHARED)
-        groups.append(members([*shared, *node.outputs]))
+        groups.append(members([*operands_with(node, Scaling.SHARED), *node.outputs]))
     families = {value: family for family in joined(groups) for value in family}
     found: dict[Value, float] = {}
     limits = {}
@@ -148,17 +142,10 @@ def preferences(
         limits[family[0]] = Window(low, low, high, low)
         found |= dict.fromkeys(family, max(low, high - COMFORT if high < 0 else 0))
     # A product of two tensors hands its power back to the one that a weight can give it to.
-    weighted = {
-        families[n.output][0]
-        for n in nodes
-        if n.kind == "product" and n.output in families and is_stored(n.inputs[1])
-    }
-    weighted -= {
-        families[v][0]
-        for n in nodes
-        for at, v in enumerate(n.inputs)
-        if v in families and scaling_of(n, at) in (Scaling.NONE, Scaling.SATURATES)
-    }
+    results = (n.output for n in nodes if n.kind == "product" and is_stored(n.inputs[1]))
+    unscaled = (v for n in nodes for v in operands_with(n, Scaling.NONE, Scaling.SATURATES))
+    weighted = {families[value][0] for value in results if value in families}
+    weighted -= {families[value][0] for value in unscaled if value in families}
     for node in reversed(nodes):
         if node.op == "multiply" and len(members([*node.inputs, node.output])) == 3:
             for own, other in node.inputs, node.inputs[::-1]:

@@ -96,7 +96,7 @@ class Decision(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """A slot is an input of a function, or the `Place` of an output.
+    """What the solver is given. `slots.py` says what a slot is.
 
     kept: the tensors that no op may round, each with the reason.
     fixed: the slots whose dtype is settled.
@@ -117,8 +117,9 @@ class Problem(NamedTuple):
 
 @dataclass
 class Solution:
-    """held: each tensor as it is computed or stored. A small constant has no one form.
+    """What the solver gives back.
 
+    held: each tensor as it is computed or stored. A small constant has no one form.
     slots: how each output of a function or a branch is returned, and each argument passed.
     strained: the tensors whose small elements their scale does not keep.
     exact_products: those that may round no operand.

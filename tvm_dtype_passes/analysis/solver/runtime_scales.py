@@ -9,12 +9,12 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ... import dtypes
 from ...graph import dims, product_axes
-from ...graph.casts import copied_operand
+from ...graph.casts import is_copy
 from ...graph.program import Node, Value
 from ...graph.signatures import Scaling, Trait
-from .exponents import scaling_of
+from ..intervals import ANYTHING
+from .exponents import operands_with, scaling_of
 from .problem import Held, Problem, RuntimeScale
 from .windows import Window, proved_window
 
@@ -33,22 +33,18 @@ class Relative(NamedTuple):
 
 
 class RuntimeScales:
-    """bounds: of the tensors that follow from a measured one, whatever their dtype.
+    """Chooses the scales to measure, and bounds tensors by them.
 
+    bounds: of the tensors that follow from a measured one, whatever their dtype.
     worthwhile: the tensors that a product takes, at once or after ops that hand a scale on.
     """
 
     def __init__(self, problem: Problem, consumers: Mapping[Value, list[Node]]) -> None:
-        self.facts, self.target, self.support = (
-            problem.facts,
-            problem.narrowing.target,
-            problem.support,
-        )
+        self.facts, self.support = problem.facts, problem.support
+        self.target = problem.narrowing.target
         self.bounds: dict[Value, Relative] = {}
         self.worthwhile: set[Value] = set()
-        self._users = {
-            v: [n for n in nodes if n.op != "shape_of"] for v, nodes in consumers.items()
-        }
+        self._uses = {v: sum(n.op != "shape_of" for n in nodes) for v, nodes in consumers.items()}
         returned = problem.program.returned()
         weights = sum(dims.size(value.shape) for value in consumers if value.is_known)
         self._spare = 0 if self.support.wide_products else _SPARE_WEIGHTS * weights
@@ -56,14 +52,8 @@ class RuntimeScales:
             if self.leading_axes(node) is not None:
                 self.worthwhile.add(node.inputs[0])
             elif node.outputs and node.output in self.worthwhile and node.kind != "product":
-                shared = (
-                    v
-                    for at, v in enumerate(node.inputs)
-                    if scaling_of(node, at) in (Scaling.SHARED, Scaling.FACTOR)
-                )
-                self.worthwhile.update(
-                    v for v in shared if len(self._users[v]) == 1 and v not in returned
-                )
+                shared = operands_with(node, Scaling.SHARED, Scaling.FACTOR)
+                self.worthwhile |= {v for v in shared if self._uses[v] == 1} - returned
 
     def leading_axes(self, product: Node) -> int | None:
         """How many axes of the first operand may have scales of their own, if it may have any."""
@@ -72,11 +62,9 @@ class RuntimeScales:
             return None
         x, weight = product.inputs[:2]
         kept = product_axes.result_axes(product, 0)
-        is_leading = (
-            kept == {axis: axis for axis in range(len(kept))} and x.rank == product.output.rank
-        )
-        is_plain = is_leading and (product.op != "matmul" or weight.rank == 2) and 0 not in x.shape
-        return len(kept) if is_plain else None
+        is_leading = list(kept) == list(kept.values()) == list(range(len(kept)))
+        is_plain = x.rank == product.output.rank and (product.op != "matmul" or weight.rank == 2)
+        return len(kept) if is_leading and is_plain and 0 not in x.shape else None
 
     def spares(self, product: Node) -> bool:
         """Whether a small product stays float32, since a scale of its own would cost it more.
@@ -86,7 +74,7 @@ class RuntimeScales:
         x, weight = product.inputs[:2]
         size, depth = dims.size(weight.shape), x.shape[product_axes.inner_axis(product, 0)]
         is_shallow = isinstance(depth, int) and depth < _FEW_CHANNELS
-        is_alone = product.output not in self.worthwhile or len(self._users[product.output]) > 1
+        is_alone = product.output not in self.worthwhile or self._uses[product.output] > 1
         is_spared = (is_shallow or is_alone) and size <= self._spare
         self._spare -= size if is_spared else 0
         return is_spared
@@ -101,11 +89,10 @@ class RuntimeScales:
         x = product.inputs[0]
         old = self.bounds.get(x)
         old = old if old and old.scale.kept <= kept else None
-        new = self._measurement(
-            x, old.scale.kept if old and before else kept, before if old else None
-        )
+        before = before if old else None
+        new = self._measurement(x, old.scale.kept if old and before else kept, before)
         # Both sides of a fork need one scale when they join, so it is measured before they part.
-        is_a_fork = old and before and old.scale.source is not x and len(self._users[x]) > 1
+        is_a_fork = old and before and old.scale.source is not x and self._uses[x] > 1
         return [found for found in ((new, old) if is_a_fork else (old, new)) if found]
 
     def _measurement(self, x: Value, kept: int, before: Held | None) -> Relative | None:
@@ -114,11 +101,8 @@ class RuntimeScales:
             return None
         needed = 2.0 ** math.ceil(math.log2(self.target.loss * _CREST * size / nominal))
         # An input has all the range, for its outliers. Later on, growing bounds need it more.
-        top = (
-            max(needed, 1)
-            if before
-            else self.target.top / (1 if self.support.wide_products else 2**7)
-        )
+        first_top = self.target.top / (1 if self.support.wide_products else 2**7)
+        top = max(needed, 1) if before else first_top
         unit = top / (_CREST * size)
         least = min(assured / (nominal * unit * _SLACK), 2.0**60)
         if before and before.scale:
@@ -128,14 +112,10 @@ class RuntimeScales:
 
     def window(self, value: Value, relative: Relative) -> Window:
         scale, (assured, nominal) = relative.scale, self.facts[value].tolerance
-        tolerance = (
-            nominal * scale.unit if self.facts[value].bound.peak > self.target.largest else math.inf
-        )
-        return proved_window(
-            relative.peak,
-            min(tolerance, assured / scale.least if scale.least else nominal * scale.unit),
-            self.target,
-        )
+        tolerance = assured / scale.least if scale.least else nominal * scale.unit
+        if self.facts[value].bound.peak > self.target.largest:
+            tolerance = min(tolerance, nominal * scale.unit)
+        return proved_window(relative.peak, tolerance, self.target)
 
     def relative(self, value: Value, scale: RuntimeScale) -> Relative:
         """A tensor with a bound of its own, such as a bias, has one under the least scale."""
@@ -159,40 +139,30 @@ class RuntimeScales:
             return None
         x = max(measured, key=lambda value: self.facts[value].bound.peak)
         scale, peak = self.bounds[x]
-        if not all(
-            _keeps_lines(node, v, scale.kept) for v in measured if self.bounds[v].scale is scale
-        ):
+        lines = (value for value in measured if self.bounds[value].scale is scale)
+        others = [value for value in node.data if value is not x and value.is_float]
+        if not all(_keeps_lines(node, value, scale.kept) for value in lines):
             return None
-        others = [v for v in node.data if v is not x and dtypes.is_float(v.dtype)]
         if not all(value in self.facts for value in others):
             return None
         peaks = [self.relative(value, scale).peak for value in others]
+        other, is_first = self.facts[others[0]].bound if others else ANYTHING, x is node.inputs[0]
         if node.has(Trait.SUM):
             peak += sum(peaks)
-        elif node.op in ("multiply", "prelu") and (node.op == "multiply" or x is node.inputs[0]):
-            peak *= max(
-                self.facts[others[0]].bound.peak if others else math.inf, node.op == "prelu"
-            )
-        elif (
-            node.op == "divide"
-            and x is node.inputs[0]
-            and others
-            and self.facts[others[0]].bound.floor
-        ):
-            peak /= self.facts[others[0]].bound.floor
-        elif node.op in ("leaky_relu", "resize", "interpolate"):
-            peak *= max(
-                abs(node.attrs.get("alpha", 1)), 8 if "cubic" in node.attrs.get("method", "") else 1
-            )
+        elif node.op == "multiply" or (node.op == "prelu" and is_first):
+            peak *= max(other.peak, node.op == "prelu")
+        elif node.op == "divide" and is_first and other.floor:
+            peak /= other.floor
+        elif node.op == "leaky_relu":
+            peak *= max(abs(node.attrs["alpha"]), 1)
+        elif node.op in ("resize", "interpolate"):
+            peak *= 8 if "cubic" in node.attrs["method"] else 1
         elif node.signature.gain == 1 and scaling_of(node, 0) is Scaling.SHARED:
             peak = max([peak, *peaks])
         elif node.op not in ("gelu", "gelu_tanh", "silu"):
             return None
-        return (
-            Relative(scale, peak * (1 if node.has(Trait.EXACT) else _ROUNDING))
-            if peak < math.inf
-            else None
-        )
+        peak *= 1 if node.has(Trait.EXACT) else _ROUNDING
+        return Relative(scale, peak) if peak < math.inf else None
 
 
 def _keeps_lines(node: Node, x: Value, kept: int) -> bool:
@@ -200,7 +170,7 @@ def _keeps_lines(node: Node, x: Value, kept: int) -> bool:
     result, attrs = node.output, node.attrs
     if result.shape[:kept] != x.shape[:kept]:
         return False
-    if node.has(Trait.RESHAPE) or copied_operand(node) is not None:
+    if node.has(Trait.RESHAPE) or is_copy(node):
         return True
     if node.op == "transpose":
         return attrs["axes"][:kept] == tuple(range(kept))

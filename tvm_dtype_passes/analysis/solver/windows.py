@@ -1,15 +1,14 @@
 """Finds the powers of two under which a tensor fits, and still keeps its bits."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...formats import Format
 from ..facts import Facts
 from .problem import Mode
 
-HEADROOM = (
-    64  # over the samples. In flan-t5-small one rare token takes a tensor to 50 times its size
-)
+HEADROOM = 64  # over the samples. In flan-t5-small a rare token takes a tensor to 50 times its size
 LEAST_HEADROOM = 4
 _FAR = 120  # an exponent past any that is needed
 
@@ -36,12 +35,20 @@ class Window(NamedTuple):
     def nearest(self, exponent: float) -> float:
         return max(min(exponent, self.high), self.low)
 
+    def up_to(self, high: float) -> "Window":
+        return self._replace(high=min(self.high, high))
+
     def without_headroom(self) -> "Window":
-        """For a tensor that is needed at its true size, if it fits so."""
+        """Admit the exponent 0 if the tensor fits under it, however narrowly."""
         return self._replace(low=min(self.low, 0)) if self.least <= 0 else self
 
 
 ANY, ONLY_ZERO = Window(-_FAR, -_FAR, _FAR, -_FAR), Window(0, 0, 0, 0)
+
+
+def intersection(windows: Iterable[Window]) -> Window:
+    least, low, high, proved = zip(ANY, *windows)
+    return Window(max(least), max(low), min(high), max(proved))
 
 
 def fitting(peak: float, target: Format) -> float:
@@ -66,11 +73,8 @@ def proved_window(peak: float, tolerance: float, target: Format) -> Window:
 def window_of(facts: Facts, mode: Mode, target: Format) -> Window:
     """A proof takes the place of the samples' headroom, unless it asks for a larger scale."""
     if target.has_full_range:
-        return (
-            ONLY_ZERO
-            if not facts.is_constant or facts.bound.peak <= target.largest
-            else proved_window(math.inf, 0, target)
-        )
+        is_huge = facts.is_constant and facts.bound.peak > target.largest
+        return proved_window(math.inf, 0, target) if is_huge else ONLY_ZERO
     proved = proved_window(facts.bound.peak, facts.tolerance.assured, target)
     if mode is Mode.PROVED or facts.observed is None or facts.is_constant:
         return proved

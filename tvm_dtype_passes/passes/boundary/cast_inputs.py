@@ -31,7 +31,7 @@ def asked_of_inputs(program: Program, spec: Spec) -> dict[Value, Entry]:
     def is_meant(value: Value) -> bool:
         if spec.for_all and (value.is_weight or value.dtype == OBJECT):
             return False
-        return dtypes.is_float(value.dtype) or spec.for_all not in dtypes.FLOATS
+        return value.is_float or spec.for_all not in dtypes.FLOATS
 
     inputs = {name: program.functions[name].inputs for name in program.entries}
     asked = spec.resolve({name: [v.name for v in values] for name, values in inputs.items()})
@@ -43,10 +43,8 @@ def cast_inputs(program: Program, spec: Spec) -> Program:
     plan = Plan()
     for value, entry in asked_of_inputs(program, spec).items():
         if dtype_of(entry) != value.dtype:
-            plan.inputs[value] = (
-                dtype_of(entry),
-                functools.partial(restore_input, program, value, entry),
-            )
+            restore = functools.partial(restore_input, program, value, entry)
+            plan.inputs[value] = dtype_of(entry), restore
     require_boundary(program, plan.inputs)
     return plan.apply(program)
 

@@ -35,9 +35,7 @@ def asked_of_outputs(program: Program, spec: Spec) -> dict[Place, Entry]:
 def only_floats(program: Program, spec: Spec) -> bool:
     """Whether the spec leaves each output in its own unit, as no quantization does."""
     asked = asked_of_outputs(program, spec).items()
-    return all(
-        dtypes.is_float(x) for at, to in asked for x in (_at(program, at).dtype, dtype_of(to))
-    )
+    return all(_at(program, at).is_float and dtypes.is_float(dtype_of(to)) for at, to in asked)
 
 
 def cast_outputs(program: Program, spec: Spec) -> Program:
@@ -58,9 +56,8 @@ def convert_output(program: Program, place: Place, entry: Entry, get: Get) -> Va
     output = _at(program, place)
     x = get(before_our_casts(output))
     if isinstance(entry, Quantized):
-        return convert_quantized(
-            x, entry.dtype, entry, program.names_of_outputs(place[0])[place[1]]
-        )
+        name = program.names_of_outputs(place[0])[place[1]]
+        return convert_quantized(x, entry.dtype, entry, name)
     may_be_quantized = output.dtype in dtypes.INTEGERS and dtypes.is_float(entry)
     if may_be_quantized and (parameters := output_scale(program, output, get)):
         return dequantize(x, parameters.scale, parameters.zero_point, entry)

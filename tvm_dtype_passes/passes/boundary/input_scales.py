@@ -36,9 +36,8 @@ def as_consumed(program: Program, value: Value) -> tuple[np.ndarray, np.ndarray]
             if stated := _read_by(node, current, consumers):
                 if not all(isinstance(part, int) or part in constants for part in stated[:2]):
                     raise Error(f"the scale of {value.name!r} is not constant; use dp.Quantized")
-                found.append(
-                    [_moved_back(x, stated[2], current, moves, constants) for x in stated[:2]]
-                )
+                axis = stated[2]
+                found.append([_moved_back(x, axis, current, moves, constants) for x in stated[:2]])
             elif node.op != "add" and node not in seen:
                 integers = (result for result in node.outputs if result.dtype in dtypes.INTEGERS)
                 onward = [v for v in integers if current in scale_sources(v, constants)]
@@ -70,13 +69,13 @@ def _read_by(
 def _read_in_arithmetic(
     node: Node, consumers: dict[Value, list[Node]]
 ) -> tuple[Value, Value | int, None] | None:
-    """As a module that we wrote has it: (cast(x) - zero_point) * scale. Where an integer product
-    comes in between, the scales of its operands follow in their order."""
+    """Read `(cast(x) - zero_point) * scale`, as a module that we wrote has it. Where an integer
+    product comes in between, the scales of its operands follow in their order."""
     zero_point: Value | int = 0
     other_scales = 0
     while users := consumers[node.output]:
         value, node = node.output, users[0]
-        kind, is_real = node.kind, dtypes.is_float(value.dtype)
+        kind, is_real = node.kind, value.is_float
         if node.op == "multiply" and is_real:
             if not other_scales:
                 return node.inputs[1], zero_point, None
@@ -98,9 +97,8 @@ def _moved_back(
     constants: Constants,
 ) -> np.ndarray:
     """A parameter of `at`, for the value that `moves` made it from."""
-    array = np.asarray(
-        constants[parameter] if isinstance(parameter, Value) else parameter, "float64"
-    )
+    given = constants[parameter] if isinstance(parameter, Value) else parameter
+    array = np.asarray(given, "float64")
     if (array == array.flat[0]).all():
         return np.array(array.flat[0])
     shape = [1] * (at.rank - array.ndim) + list(array.shape)

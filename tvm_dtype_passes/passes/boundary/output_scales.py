@@ -43,7 +43,7 @@ def _followed(program: Program, output: Value, get: Get) -> Parameters | None:
     while pending:
         value, node = pending[-1], pending[-1].producer
         # The other passes compute some integer ops in a float, between casts of ours.
-        in_floats = node and (node.role is Role.CONVERSION or dtypes.is_float(value.dtype))
+        in_floats = node and (node.role is Role.CONVERSION or value.is_float)
         stated = _stated(node, get) if node else _constant_parameters(program, value)
         sources = [] if stated else scale_sources(value, constants)
         sources = [v for v in sources if v.dtype in dtypes.INTEGERS or in_floats]

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ... import dtypes
-from ...errors import Error, listing
+from ...errors import Error, listing, require
 from ...graph.builder import constant
 from ...graph.indexing import along
 from ...graph.plan import Place
@@ -90,9 +90,8 @@ class Spec:
 
     def _entry(self, entry: Any) -> Entry:
         if hasattr(entry, "__dlpack__"):
-            raise Error(
-                f"a dtype is expected for an {self.side}, not an array; data goes in samples"
-            )
+            problem = f"a dtype is expected for an {self.side}, not an array"
+            raise Error(f"{problem}; data goes in samples")
         if isinstance(entry, str):
             key, _, value = entry.partition("=")
             entry = value if key.strip().lower() == f"{self.side}type" else entry
@@ -103,48 +102,36 @@ class Spec:
 
         A name or a position wins over an `fnmatch` pattern.
         """
-        places = {
-            (function, position): name
-            for function, names in names_by_function.items()
-            for position, name in enumerate(names)
-        }
+        side, option = self.side, f"{self.side}s"
+        items = names_by_function.items()
+        places = {(key, at): name for key, names in items for at, name in enumerate(names)}
         if self.for_all:
             return dict.fromkeys(places, self.for_all)
-        known = f"the {self.side}s are {listing(dict.fromkeys(places.values()))}"
+        known = f"the {side}s are {listing(dict.fromkeys(places.values()))}"
         if self._is_list:
-            counts = {function: len(names) for function, names in names_by_function.items()}
-            if len(self._entries) not in counts.values():
+            counts, length = {key: len(names) for key, names in items}, len(self._entries)
+            if length not in counts.values():
                 had = " or ".join(map(str, sorted(set(counts.values()))))
-                raise Error(
-                    f"a list of {len(self._entries)} dtypes for {had} {self.side}s; {known}",
-                    f"{self.side}s",
-                )
-            places = {
-                at: name for at, name in places.items() if counts[at[0]] == len(self._entries)
-            }
+                raise Error(f"a list of {length} dtypes for {had} {side}s; {known}", option)
+            places = {at: name for at, name in places.items() if counts[at[0]] == length}
         exact: dict[Place, list[Entry | None]] = {}
         matched: dict[Place, list[Entry | None]] = {}
         for key, entry in self._entries.items():
             # A command line gives a position as text.
             number = int(key) if isinstance(key, str) and key.isdecimal() else key
-            named = [place for place, name in places.items() if name == key] or [
-                place for place in places if isinstance(number, Integral) and place[1] == number
-            ]
-            matches = named or [
-                place
-                for place, name in places.items()
-                if isinstance(number, str) and fnmatch.fnmatchcase(name, key)
-            ]
-            if not matches:
-                raise Error(f"there is no {self.side} {key!r}; {known}", f"{self.side}s")
+            named = [place for place, name in places.items() if name == key]
+            if not named and isinstance(number, Integral):
+                named = [place for place in places if place[1] == number]
+            matches = named
+            if not named and isinstance(number, str):
+                matches = [at for at, name in places.items() if fnmatch.fnmatchcase(name, key)]
+            require(matches, f"there is no {side} {key!r}; {known}", option)
             for place in matches:
                 (exact if named else matched).setdefault(place, []).append(entry)
         found = matched | exact
         for place, (entry, *others) in found.items():
             if any(other != entry for other in others):
-                raise Error(
-                    f"two dtypes are asked for the {self.side} {places[place]!r}", f"{self.side}s"
-                )
+                raise Error(f"two dtypes are asked for the {side} {places[place]!r}", option)
         return {place: entry for place, (entry, *_) in found.items() if entry}
 
 

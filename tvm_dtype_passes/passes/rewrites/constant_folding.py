@@ -23,36 +23,27 @@ def folded_constants(program: Program) -> dict[Value, Rewrite]:
         if node.kind != "move" or computed.intersection(node.inputs):
             computed.update(node.outputs)
         most = max([_MOST_GROWTH, *(dims.size(value.shape) for value in node.inputs)])
-        for value in (v for v in node.outputs if v in computed and dtypes.is_float(v.dtype)):
-            is_taken = any(
-                not user.outputs or user.output not in constants for user in consumers[value]
-            )
+        for value in (v for v in node.outputs if v in computed and v.is_float):
+            is_taken = any(not n.outputs or n.output not in constants for n in consumers[value])
             if (is_taken or value in returned) and dims.size(value.shape) <= most:
-                found[value] = Rewrite(
-                    [], functools.partial(constant, constants[value], value.dtype)
-                )
+                emit = functools.partial(constant, constants[value], value.dtype)
+                found[value] = Rewrite([], emit)
     return found
 
 
 def affine_batch_norms(program: Program) -> dict[Value, Rewrite]:
-    """Each becomes a multiplication and an addition."""
+    """Write each batch norm as a multiplication and an addition."""
     constants, found = Constants(program), {}
     for node in (n for n in program.walk() if n.op == "batch_norm" and n.attrs["momentum"] is None):
-        if node.output.dtype == "float32" and all(value in constants for value in node.inputs[1:]):
-            sizes = (
-                n if axis in node.attrs["along"] else 1 for axis, n in enumerate(node.output.shape)
-            )
+        (x, *vectors), attrs = node.inputs, node.attrs
+        if node.output.dtype == "float32" and all(value in constants for value in vectors):
+            sizes = (n if axis in attrs["along"] else 1 for axis, n in enumerate(x.shape))
             shape = [size if isinstance(size, int) else -1 for size in sizes]
-            gamma, beta, mean, variance = (
-                dtypes.widen(constants[v]).reshape(shape) for v in node.inputs[1:]
-            )
-            factor = (gamma if node.attrs["scale"] else 1) / np.sqrt(
-                variance + node.attrs["epsilon"]
-            )
-            offset = (beta if node.attrs["center"] else 0) - mean * factor
-            found[node.output] = Rewrite(
-                node.inputs[:1], functools.partial(_affine, factor, offset)
-            )
+            arrays = (dtypes.widen(constants[value]).reshape(shape) for value in vectors)
+            gamma, beta, mean, variance = arrays
+            factor = (gamma if attrs["scale"] else 1) / np.sqrt(variance + attrs["epsilon"])
+            offset = (beta if attrs["center"] else 0) - mean * factor
+            found[node.output] = Rewrite([x], functools.partial(_affine, factor, offset))
     return found
 
 

@@ -2,7 +2,6 @@
 
 import functools
 
-from ... import dtypes
 from ...graph.builder import op, repeat
 from ...graph.casts import uncast
 from ...graph.plan import Plan
@@ -16,8 +15,7 @@ def with_exact_floors(program: Program) -> Program:
     for node in (node for node in program.walk() if node.op in ("log", "log2", "log10")):
         source = uncast(node.inputs[0]).producer
         if source and source.op in ("maximum", "clip", "add") and node.output.dtype == "float32":
-            numbers = (v.constant for v in source.inputs[:2] if v.constant is not None)
-            for floor in (dtypes.widen(x).item() for x in numbers if x.size == 1 and x.item() > 0):
+            for floor in (x for x in (v.number for v in source.inputs[:2]) if x and x > 0):
                 plan.replaced[node] = functools.partial(_logarithm, floor)
     return plan.apply(program)
 

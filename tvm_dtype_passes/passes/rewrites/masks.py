@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import dtypes
 from ...graph.builder import constant, once, op, repeat
-from ...graph.casts import cast, copied_operand
+from ...graph.casts import cast, is_copy
 from ...graph.plan import Plan
 from ...graph.program import Node, Program, Value, reachable
 from ...graph.signatures import Scaling, Trait
@@ -30,21 +30,18 @@ def with_small_masks(program: Program) -> Program:
         flow = _flow_of(mask, consumers, computed)
         if flow and returned.isdisjoint(flow):
             array = dtypes.widen(mask.array())
-            plan.bound[mask] = constant(
-                np.where(_is_huge(array), np.sign(array) * MASK, array), mask.dtype, mask.name
-            )
+            small = np.where(_is_huge(array), np.sign(array) * MASK, array)
+            plan.bound[mask] = constant(small, mask.dtype, mask.name)
             carriers |= flow
             absorbing |= flow if (np.abs(array[_is_huge(array)]) >= _ABSORBS).all() else set()
     sizes = [np.abs(x[_is_huge(x)]) for x in (dtypes.widen(mask.array()) for mask in plan.bound)]
     for node in (node for node in program.walk() if not carriers.isdisjoint(node.inputs)):
         if node.has(Trait.COMPARISON) or node.op in ("maximum", "minimum", "clip"):
-            plan.replaced[node] = functools.partial(
-                _with_small_limits, min(x.min() for x in sizes), max(x.max() for x in sizes)
-            )
+            least, most = min(x.min() for x in sizes), max(x.max() for x in sizes)
+            plan.replaced[node] = functools.partial(_with_small_limits, least, most)
         elif node.op == "add" and (place := _masking(node, absorbing, consumers)) is not None:
-            plan.replaced[node] = functools.partial(
-                _absorbed, place, node.inputs[1 - place] in carriers
-            )
+            is_masked = node.inputs[1 - place] in carriers
+            plan.replaced[node] = functools.partial(_absorbed, place, is_masked)
     return plan.apply(program)
 
 
@@ -53,7 +50,7 @@ def _is_huge(array: np.ndarray) -> np.ndarray:
 
 
 def _may_be_a_mask(value: Value) -> bool:
-    """Its huge numbers stand for infinity: they are all alike, or all past any real one."""
+    """Whether its huge numbers stand for infinity: all alike, or all past any real one."""
     if value.constant is None or value.dtype != "float32" or not value.constant.size:
         return False
     if value.constant.min() > -_LEAST_MASK and value.constant.max() < _LEAST_MASK:
@@ -78,25 +75,22 @@ def _flow_of(mask: Value, consumers: Consumers, computed: Container[Value]) -> s
                 steps += [(value, result) for result in node.outputs]
             elif not (node.has(Trait.COMPARISON | Trait.TEST) or node.op == "shape_of"):
                 return None
-    joins = (
-        v for v in flow if v.producer and (v.producer.has(Trait.SUM) or v.producer.op == "where")
-    )
-    joined = reachable(joins, steps)
+    nodes = filter(None, (value.producer for value in flow))
+    joined = reachable((n.output for n in nodes if n.has(Trait.SUM) or n.op == "where"), steps)
     return set(flow) if (is_attended or saturated) and all(v in joined for v in saturated) else None
 
 
 def _carries(node: Node, computed: Container[Value]) -> bool:
     if node.op == "multiply":  # a huge factor of what a product has computed is a real number
         return node.output not in computed
-    is_a_copy = bool(node.outputs) and copied_operand(node) is not None
-    return is_a_copy or node.kind == "move" or node.has(Trait.SUM) or node.op in _CARRIERS
+    return is_copy(node) or node.kind == "move" or node.has(Trait.SUM) or node.op in _CARRIERS
 
 
 def _with_small_limits(least: float, most: float, node: Node, *operands: Value) -> list[Value]:
     """A threshold keeps its place beside the masks: before them, among them or beyond them."""
 
     def moved(x: Value) -> Value:
-        if x.constant is None or not dtypes.is_float(x.dtype):
+        if x.constant is None or not x.is_float:
             return x
         array = dtypes.widen(x.constant)
         size = MASK * np.select([abs(array) < least, abs(array) <= most], [0.5, 1], 1.5)
@@ -108,12 +102,8 @@ def _with_small_limits(least: float, most: float, node: Node, *operands: Value) 
 
 def _masking(node: Node, absorbing: set[Value], consumers: Consumers) -> int | None:
     """Which term of a sum is a mask that may hide a whole row, and swallow its scores."""
-    places = [at for at, value in enumerate(node.inputs) if value in absorbing]
-    places = [
-        at
-        for at in places
-        if _is_synthetic(node.inputs[at]) and not _is_synthetic(node.inputs[1 - at])
-    ]
+    places = [at for at, v in enumerate(node.inputs) if v in absorbing and _is_synthetic(v)]
+    places = [at for at in places if not _is_synthetic(node.inputs[1 - at])]
     if not places or not _leads_to_a_softmax(node.output, consumers):
         return None
     mask = node.inputs[places[0]]
@@ -131,7 +121,7 @@ def _is_synthetic(value: Value) -> bool:
             return False
         if not x.producer and not x.is_known and x.shape == value.shape and value.rank > 1:
             return False
-        inputs = [v for v in x.producer.inputs if dtypes.is_float(v.dtype)] if x.producer else []
+        inputs = [v for v in x.producer.inputs if v.is_float] if x.producer else []
         pending += [v for v in inputs if v not in seen]
         seen.update(inputs)
     return True

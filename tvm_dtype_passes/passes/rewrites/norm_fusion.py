@@ -20,18 +20,15 @@ _TINY = 1e-6  # a floor up to this only keeps a row of zeros from NaN, as an eps
 
 def whole_norms(program: Program) -> dict[Value, Rewrite]:
     norms = (pattern.norm for pattern in find_patterns(program) if pattern.norm)
-    return {
-        norm.result: Rewrite(
-            [v for v in (norm.x, norm.gamma, norm.beta) if v is not None],
-            functools.partial(_norm, norm),
-        )
-        for norm in norms
-        if norm.result.dtype == "float32" and norm.floor <= _TINY
-    }
+    found = {}
+    for norm in (x for x in norms if x.result.dtype == "float32" and x.floor <= _TINY):
+        operands = [value for value in (norm.x, norm.gamma, norm.beta) if value is not None]
+        found[norm.result] = Rewrite(operands, functools.partial(_norm, norm))
+    return found
 
 
 def _norm(norm: Norm, x: Value, *rest: Value) -> Value:
-    """With its weight and its bias, which runtimes expect it to have."""
+    """Emit a norm with its weight and its bias, which runtimes expect it to have."""
     x, *vectors = (cast(value, "float32") for value in (x, *rest))
     gamma = None if norm.gamma is None else vectors.pop(0)
     beta = None if norm.beta is None else vectors.pop(0)

@@ -16,7 +16,7 @@ from ... import dtypes
 from ...graph.builder import constant, op, repeat
 from ...graph.casts import cast
 from ...graph.plan import Plan, Retyping
-from ...graph.program import Node, Program, Value, reachable
+from ...graph.program import Node, Program, Value, back_edges, reachable
 from ...graph.signatures import Trait
 
 _TURN, _ENTRIES = 2**20, 2**15
@@ -33,16 +33,13 @@ class _Kind(enum.Enum):
 
 def with_integer_phases(program: Program) -> Program:
     nodes, consumers = list(program.walk()), program.consumers()
-    kinds = {
-        v: _Kind.FREQUENCY for v in consumers if v.constant is not None and v.dtype == "float32"
-    }
+    known = (v for v in consumers if v.constant is not None and v.dtype == "float32")
+    kinds = dict.fromkeys(known, _Kind.FREQUENCY)
     for node in nodes:
         if node.outputs and node.output.dtype == "float32" and (kind := _kind_of(node, kinds)):
             kinds.update(dict.fromkeys(node.outputs, kind))
     waves = [n for n in nodes if n.op in _WAVES and kinds.get(n.inputs[0]) is _Kind.ANGLE]
-    back = [
-        (new, old) for node in nodes for new in node.outputs for old in node.inputs if old in kinds
-    ]
+    back = (step for step in back_edges(nodes) if step[1] in kinds)
     reached = reachable((node.inputs[0] for node in waves), back)
     steps = {value.producer for value in reached if value.producer}
     users = {user for value in reached if value.producer for user in consumers[value]}
@@ -52,47 +49,38 @@ def with_integer_phases(program: Program) -> Program:
     if is_shared or not 0 < len(frequencies) <= _MOST_FREQUENCIES:
         return program
     plan = Plan(stored={value: "int64" for node in steps for value in node.outputs})
+    step = functools.partial(_step, kinds, frequencies)
     for node in (*steps, *waves):
-        plan.retyped[node] = Retyping(
-            *(list(map(plan.dtype_of, side)) for side in (node.inputs, node.outputs))
-        )
-        plan.replaced[node] = (
-            _look_up if node.op in _WAVES else functools.partial(_step, kinds, frequencies)
-        )
+        sides = (list(map(plan.dtype_of, side)) for side in (node.inputs, node.outputs))
+        plan.retyped[node] = Retyping(*sides)
+        plan.replaced[node] = _look_up if node.op in _WAVES else step
     return plan.apply(program)
 
 
 def _kind_of(node: Node, kinds: Mapping[Value, _Kind]) -> _Kind | None:
-    floats = [value for value in node.inputs if dtypes.is_float(value.dtype)]
+    floats = [value for value in node.inputs if value.is_float]
     found = [kinds.get(value) for value in floats]
     if node.op == "cast" and not floats:
         return _Kind.POSITION
-    if node.op == "matmul":  # an outer product
-        is_plain = min(v.rank for v in floats) > 1 and not (
-            node.attrs["transpose_a"] or node.attrs["transpose_b"]
-        )
-        found = (
-            found
-            if is_plain and floats[0].shape[-1] == 1 and node.attrs.get("alpha", 1) == 1
-            else []
-        )
-    if node.op in ("multiply", "matmul") and sorted(map(str, found)) == [
-        str(_Kind.FREQUENCY),
-        str(_Kind.POSITION),
-    ]:
+    factors = [_Kind.POSITION, _Kind.FREQUENCY]
+    if found in (factors, factors[::-1]) and (node.op == "multiply" or _is_outer_product(node)):
         return _Kind.ANGLE
-    if node.op == "divide" and found == [_Kind.POSITION, _Kind.FREQUENCY]:
+    if found == factors and node.op == "divide":
         return _Kind.ANGLE
     if node.op in ("add", "subtract") and _Kind.ANGLE in found:  # a constant is a phase
-        return (
-            _Kind.ANGLE
-            if all(kinds.get(v) is _Kind.ANGLE or v.constant is not None for v in floats)
-            else None
-        )
+        are_angles = all(kinds.get(v) is _Kind.ANGLE or v.constant is not None for v in floats)
+        return _Kind.ANGLE if are_angles else None
     is_a_move = (node.kind == "move" and node.op not in ("pad", "trilu")) or node.op == "cast"
     if len(set(found)) == 1 and (is_a_move or (node.has(Trait.SUM) and found[0] is _Kind.POSITION)):
         return found[0]
     return None
+
+
+def _is_outer_product(node: Node) -> bool:
+    if node.op != "matmul" or node.attrs["transpose_a"] or node.attrs["transpose_b"]:
+        return False
+    are_matrices = min(value.rank for value in node.inputs) > 1
+    return are_matrices and node.inputs[0].shape[-1] == 1 and node.attrs.get("alpha", 1) == 1
 
 
 def _step(
@@ -103,9 +91,8 @@ def _step(
     def as_integers(x: Value) -> Value:
         if x.constant is None or x.dtype != "float32":
             return x
-        return constant(
-            _in_turns(x.constant) if is_a_sum else np.searchsorted(frequencies, x.constant), "int64"
-        )
+        array = _in_turns(x.constant) if is_a_sum else np.searchsorted(frequencies, x.constant)
+        return constant(array, "int64")
 
     operands = list(map(as_integers, given))
     if node.op == "cast":

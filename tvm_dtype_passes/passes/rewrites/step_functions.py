@@ -21,9 +21,7 @@ _LARGEST = 2**31 - 1
 
 def step_functions(program: Program) -> dict[Value, Rewrite]:
     casts = (n for n in program.walk() if n.op == "cast" and n.output.dtype in dtypes.INTEGERS)
-    found = {
-        chain[-1].output: _as_a_search(chain) for chain in map(_from_an_integer, casts) if chain
-    }
+    found = {x[-1].output: _as_a_search(x) for x in map(_from_an_integer, casts) if x}
     return {value: rewrite for value, rewrite in found.items() if rewrite}
 
 
@@ -32,13 +30,11 @@ def _search(starts: np.ndarray, levels: np.ndarray, x: Value) -> Value:
     x, place = cast(x, "int64"), constant(0, "int64")
     for bit in reversed(range((len(starts) - 1).bit_length())):
         further = op.minimum(place + 2**bit, len(starts) - 1)
-        place = op.where(
-            x < op.take(constant(starts), further, axis=0, mode="clip"), place, further
-        )
-        place = op.barrier(place)  # Relay would fuse the rounds, in exponential time
-    return op.take(
-        constant(levels), place, axis=0, mode="raise" if len(levels) < len(starts) else "clip"
-    )
+        start = op.take(constant(starts), further, axis=0, mode="clip")
+        # Without a barrier Relay would fuse the rounds, in exponential time.
+        place = op.barrier(op.where(x < start, place, further))
+    mode = "raise" if len(levels) < len(starts) else "clip"
+    return op.take(constant(levels), place, axis=0, mode=mode)
 
 
 def _from_an_integer(last: Node) -> list[Node]:
@@ -61,7 +57,7 @@ def _keeps_order(node: Node) -> bool:
     others = [value for value in node.inputs if value is not x]
     if x.constant is not None or node.output.rank != x.rank or node.inputs.count(x) > 1:
         return False
-    if any(value.constant is None or value.constant.size != 1 for value in others):
+    if any(value.number is None for value in others):
         return False
     if node.op in ("multiply", "divide", "subtract"):
         is_ordered = node.op == "multiply" or x is node.inputs[0]
@@ -94,12 +90,8 @@ def _as_a_search(chain: list[Node]) -> Rewrite | None:
     starts = np.sort(np.concatenate(found))
     # A result that wraps round may hide steps between the numbers that we tried.
     top = wide.run([np.array(dtypes.limits(x.dtype)[1], x.dtype)])[0]
-    if (
-        len(starts) < 2
-        or goes_on[0]
-        or result.dtype != dtypes.carrier(result.dtype)
-        or dtypes.overflows(top, result.dtype)
-    ):
+    may_wrap = result.dtype != dtypes.carrier(result.dtype) or dtypes.overflows(top, result.dtype)
+    if len(starts) < 2 or goes_on[0] or may_wrap:
         return None
     levels = levels_at(starts)
     if (levels > _LARGEST).any() or (levels[1:] < -_LARGEST).any():
