@@ -190,7 +190,7 @@ class Trial:
     def _by_runtime_scale(self, value: Value, cause: str) -> Divergence | None:
         """Blame a run-time scale, under which an element far below its row's largest is lost."""
         division = value.producer.inputs[0].producer if value.producer else None
-        if division is None or division.role is not Role.SCALE:
+        if division is None or division.role is not Role.RUNTIME_SCALE:
             return None
         operand = division.inputs[0]
         kept = option_text("keep_float32", [operand.name])

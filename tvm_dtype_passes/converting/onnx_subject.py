@@ -11,7 +11,7 @@ from ..analysis.solver.problem import Mode, Support
 from ..analysis.solver.windows import window_of
 from ..analysis.underflow import Tolerance
 from ..formats import FLOAT16, Narrowing
-from ..frontends.onnx.opaque import run_left_node
+from ..frontends.onnx.opaque import run_unimported
 from ..frontends.onnx.tracing import Trace
 from ..graph.builder import constant
 from ..graph.plan import Plan, Rewrite
@@ -141,7 +141,7 @@ class FileSubject(Subject):
         return self.after(plan.apply(self.program))
 
     def interpreter(self, unrounded: tuple[str, ...] = ()) -> Interpreter:
-        return Interpreter(self.meaning, run_left_node, unrounded=unrounded)
+        return Interpreter(self.meaning, run_unimported, unrounded=unrounded)
 
 
 def _of_a_folded_bias(gemm: Node, result: Facts | None) -> dict[Value, Facts]:

@@ -94,7 +94,7 @@ def coming_from(source: Source | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stating_needs() -> Iterator[None]:
+def checking_shapes() -> Iterator[None]:
     """Add a "require" node for each constraint that is stated meanwhile, unless there is one."""
     with shape_constraints.collected() as found:
         yield
@@ -103,9 +103,9 @@ def stating_needs() -> Iterator[None]:
 
 
 # Constraints for code that is no shape rule. Each adds its own "require" node.
-require_at_most = stating_needs()(shape_constraints.at_most)
-require_equal = stating_needs()(shape_constraints.equal)
-require_broadcasts = stating_needs()(SHAPES["broadcast_to"])
+require_at_most = checking_shapes()(shape_constraints.at_most)
+require_equal = checking_shapes()(shape_constraints.equal)
+require_broadcasts = checking_shapes()(SHAPES["broadcast_to"])
 
 
 def constant(data: Any, dtype: str | None = None, name: str = "") -> Value:
@@ -130,7 +130,7 @@ def emit(name: str, *operands: Any, dtype: str | None = None, **attrs: Any) -> A
         for x, follows_data in zip(operands, is_data)
     ]
     attrs = signature.defaults | attrs
-    with stating_needs():
+    with checking_shapes():
         shape = tuple(map(dims.normal, SHAPES[name](*(value.shape for value in inputs), **attrs)))
         for dim in set(shape).difference(*(value.shape for value in inputs)):
             shape_constraints.at_most(0, dim, f"{name} would have the shape {{}}", shape)

@@ -130,7 +130,7 @@ class Role(enum.Enum):
     LEGALIZED = enum.auto()  # an op that TVM gets wrong, with what makes it right already around it
     GUARD = enum.auto()  # a `where` that corrects its last operand, the result of a legalized op
     ZERO_POINT = enum.auto()  # adds a quantization's zero point
-    SCALE = enum.auto()  # finds or applies a run-time scale
+    RUNTIME_SCALE = enum.auto()  # finds or applies a run-time scale
     BLOCKER = enum.auto()  # a copy that keeps a faulty rewrite of Relay's away
 
 

@@ -200,7 +200,7 @@ SHAPES: dict[str, Callable[..., Shape]] = {
 }
 
 
-def state_needs_of(op: str, operands: list[Shape], result: Shape, attrs: dict[str, Any]) -> None:
+def constrain_call(op: str, operands: list[Shape], result: Shape, attrs: dict[str, Any]) -> None:
     """State the constraints of a call that was read, with its own shape and any layout."""
     if orders := attrs.get("layouts") or (attrs.get("layout") and [attrs["layout"]]):
         operands = [tuple(shape[axis] for axis in order) for shape, order in zip(operands, orders)]

@@ -24,7 +24,7 @@ class Trait(enum.Flag):
     PROBABILITY = enum.auto()  # its results may be tiny, and callers take their logarithm
     ACCUMULATES = enum.auto()  # it computes in the dtype of its result
     SAME_SHAPE = enum.auto()  # it is not elementwise, yet its result has its operand's shape
-    KEEPS_UNIT = enum.auto()  # on quantized integers, its result has its operand's scale
+    KEEPS_QUANTIZATION = enum.auto()  # on quantized integers, its result has its operand's scale
     VIEW = enum.auto()  # it rearranges one operand, or a part of it, and repeats nothing
     RESHAPE = enum.auto()  # it keeps every element, in order
     INDEXED = enum.auto()  # its second operand holds indices
@@ -118,7 +118,7 @@ T = Trait
 _DATA, _FILL, _INDEPENDENT = (Operand.DATA,), (Operand.FILL,), (Operand.INDEPENDENT,)
 _BOOL, _DECLARED, _POSITIVE = ("bool",), ("declared",), (0, math.inf)
 _RISING, _PICKS = T.FRACTIONAL | T.MONOTONE, T.EXACT | T.ROUNDS_ONCE
-_MOVES, _ROUNDS = _PICKS | T.KEEPS_UNIT, T.MONOTONE | T.STEP | T.WHOLE
+_MOVES, _ROUNDS = _PICKS | T.KEEPS_QUANTIZATION, T.MONOTONE | T.STEP | T.WHOLE
 
 _row("tanh", "elementwise", _RISING | T.ACTIVATION, gain=1)
 _row("atan asinh", "elementwise", _RISING, gain=1)
@@ -147,7 +147,7 @@ _row("maximum minimum", "elementwise", _MOVES | T.LOSES_NAN, gain=1)
 _row("clip", "elementwise", _MOVES | T.LOSES_NAN | T.ACTIVATION, _DATA + _FILL, gain=1)
 _row("add", "elementwise", T.SUM | T.ROUNDS_ONCE, gain=1)
 _row("subtract", "elementwise", T.SUM | T.ROUNDS_ONCE, gain=1)
-_row("bias_add", "elementwise", T.SUM | T.ROUNDS_ONCE | T.KEEPS_UNIT, gain=1)
+_row("bias_add", "elementwise", T.SUM | T.ROUNDS_ONCE | T.KEEPS_QUANTIZATION, gain=1)
 _row("multiply square prelu", "elementwise", T.ROUNDS_ONCE)
 _row("divide", "elementwise", T.DIVISION | T.ROUNDS_ONCE, pole=1)
 _row("floor_divide mod floor_mod", "elementwise", T.DIVISION | T.PERIODIC, pole=1)
@@ -157,7 +157,7 @@ _row(_COMPARISONS, "elementwise", T.COMPARISON | T.STEP | T.ROUNDS_ONCE, _DATA, 
 _row("isnan isinf isfinite", "elementwise", T.TEST | T.ROUNDS_ONCE, _DATA, _BOOL)
 _row("logical_not logical_and logical_or logical_xor", "elementwise", T.LOGIC)
 _row("bitwise_not bitwise_and bitwise_or bitwise_xor left_shift right_shift", "elementwise", T.BITS)
-_row("cast", "elementwise", T.KEEPS_UNIT, _INDEPENDENT, _DECLARED, gain=1)
+_row("cast", "elementwise", T.KEEPS_QUANTIZATION, _INDEPENDENT, _DECLARED, gain=1)
 # Without an axis, the scale and the zero point broadcast.
 _row("quantize", "elementwise", T.QUANTIZES, _INDEPENDENT, _DECLARED, axis=None, division="float32")
 _row("dequantize", "elementwise", T.QUANTIZES, _INDEPENDENT, _DECLARED, axis=None)

@@ -342,7 +342,7 @@ def _finite_sizes(x: Value) -> Value:
 
 def _scale_of(node: Node, x: Value) -> Value:
     top, least = node.attrs["top"], node.attrs["least"]
-    with in_role(Role.SCALE):
+    with in_role(Role.RUNTIME_SCALE):
         peak = unfused_maximum(_finite_sizes(x), node.attrs["axes"])
         return _power_below(op.maximum(peak, 2 * least * top), top)
 

@@ -7,13 +7,13 @@ from typing import Any
 from .. import dtypes
 from ..errors import require
 from ..graph import dims, shape_constraints
-from ..graph.builder import Builder, constant, op, repeat, stating_needs, symbols_of
+from ..graph.builder import Builder, checking_shapes, constant, op, repeat, symbols_of
 from ..graph.casts import cast
 from ..graph.dims import Dim
 from ..graph.indexing import slice_axis
 from ..graph.plan import Plan
 from ..graph.program import Graph, Node, Program, Value, defined_symbols
-from ..graph.shapes import state_needs_of
+from ..graph.shapes import constrain_call
 from ..graph.signatures import Trait
 
 
@@ -21,9 +21,9 @@ def with_sizes_required(program: Program) -> Program:
     """Add the needs of the nodes that were read from a module, which keeps none of its own."""
 
     def stated(node: Node, *operands: Value) -> list[Value]:
-        with stating_needs():
+        with checking_shapes():
             shapes = [value.shape for value in node.inputs]
-            state_needs_of(node.op, shapes, node.output.shape, node.attrs)
+            constrain_call(node.op, shapes, node.output.shape, node.attrs)
         return repeat(node, operands, [value.dtype for value in node.outputs])
 
     symbolic = (
@@ -56,7 +56,7 @@ def _testing_inputs(graph: Graph) -> Graph:
     with Builder() as builder:
         sizes = op.concat(*(op.shape_of(value, dtype="int64") for value in actual), axis=0)
         op.bind(sizes, symbols=tuple(size for shape in actual.values() for size in shape))
-        with stating_needs():
+        with checking_shapes():
             for x, axis in repeats:
                 problem = "{!r} takes the shape {}"
                 shape_constraints.equal(actual[x][axis], x.shape[axis], problem, x.name, x.shape)

@@ -67,7 +67,7 @@ class Converter:
             x, held = self._measure(scale)[0], Held(self.target.name, 0, scale)
         if held.scale and held.scale is not wanted.scale:
             folded = min(max(held.exponent, 0), _LONGEST_STEP["float16"])
-            with in_role(Role.SCALE):
+            with in_role(Role.RUNTIME_SCALE):
                 factor = _times(self.scale(held.scale, x.rank), folded)
                 x, held = _times(_widened(x), held.exponent - folded) * factor, WIDE
         if held.exponent != wanted.exponent:
@@ -77,7 +77,7 @@ class Converter:
 
     def under(self, scale: RuntimeScale, x: Value, dtype: str, rank: int) -> Value:
         """Divides a float32 tensor, such as a bias, by a scale that was measured on another."""
-        with in_role(Role.SCALE):
+        with in_role(Role.RUNTIME_SCALE):
             is_small = x.constant is not None and abs(x.constant).max() < scale.least
             if dtype == "float16" and is_small:
                 # Both factors are below 1, and all biases share the one that a run finds.
@@ -98,7 +98,7 @@ class Converter:
         """Gives the measured tensor under its scale, and the scale."""
         measure = self._measure_again if scale.before else self._measure_first
         x = self._measured[scale]
-        with in_role(Role.SCALE):
+        with in_role(Role.RUNTIME_SCALE):
             return once(scale, lambda: measure(scale, x, tuple(range(scale.kept, x.rank))))
 
     def _measure_first(

@@ -18,7 +18,7 @@ _MARKED_ROLES = {Role.LEGALIZED: 8, Role.GUARD: 16}  # any op may have these
 _ROLES = {
     **dict.fromkeys(["max", "min", *ops_with(Trait.DIVISION)], Role.LEGALIZED),
     **dict.fromkeys(["identity", "barrier"], Role.BLOCKER),
-    **dict.fromkeys(["multiply", "power"], Role.SCALE),
+    **dict.fromkeys(["multiply", "power"], Role.RUNTIME_SCALE),
     "add": Role.ZERO_POINT,
 }
 
@@ -30,7 +30,7 @@ def role_of(node: Node, marks: int) -> Role:
         if marks & mark:
             return role
     is_scale = node.op == "divide" and node.output.dtype == "float32"
-    return Role.SCALE if is_scale else _ROLES.get(node.op, Role.CONVERSION)
+    return Role.RUNTIME_SCALE if is_scale else _ROLES.get(node.op, Role.CONVERSION)
 
 
 def drops_nan(node: Node, marks: int) -> bool:

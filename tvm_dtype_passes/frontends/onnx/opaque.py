@@ -19,7 +19,7 @@ from .tracing import Unimported
 from .widening import widen
 
 
-def run_left_node(node: Node, operands: list[np.ndarray], sizes: Sizes) -> Sequence[np.ndarray]:
+def run_unimported(node: Node, operands: list[np.ndarray], sizes: Sizes) -> Sequence[np.ndarray]:
     """Run an opaque node for the interpreter. A random op gives the same numbers in every run."""
     left: Unimported = node.origin
     problem = f"the {left.cause}. The extra `check` installs ONNX Runtime, which can run it"

@@ -24,7 +24,7 @@ def scale_sources(result: Value, constants: Constants) -> list[Value]:
     is_bias = node.op == "add" and (
         result.dtype == "int32" or any(value in constants for value in node.inputs)
     )
-    if node.has(Trait.KEEPS_UNIT | Trait.POOL) or is_bias:
+    if node.has(Trait.KEEPS_QUANTIZATION | Trait.POOL) or is_bias:
         return [value for value in _data(node) if value not in constants]
     return []
 

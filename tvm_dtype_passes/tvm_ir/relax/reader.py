@@ -8,7 +8,7 @@ from tvm import relax, tirx
 
 from ...errors import Error
 from ...graph import dims, shape_constraints
-from ...graph.builder import Builder, append, coming_from, op, stating_needs
+from ...graph.builder import Builder, append, checking_shapes, coming_from, op
 from ...graph.program import OBJECT, Graph, Node, Program, Source, Tree, Value, flatten
 from ...graph.signatures import Trait
 from .. import reading, version
@@ -105,7 +105,7 @@ class _Reader:
         expr, ty = binding.value, binding.var.ty
         name = (not isinstance(expr, relax.Var) and name_in(expr)) or str(binding.var.name)
         if isinstance(binding, relax.MatchCast) and _is_requirement(self.bound.get(expr), ty):
-            with coming_from(Source("match_cast", name)), stating_needs():
+            with coming_from(Source("match_cast", name)), checking_shapes():
                 (excess,) = self._atom(expr).meaning
                 shape_constraints.at_most(excess or 0, 0, "its sizes are off by {}", excess)
             return self._atom(expr)

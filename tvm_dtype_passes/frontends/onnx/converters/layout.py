@@ -6,7 +6,7 @@ from typing import Any
 
 from ....errors import require
 from ....graph import dims, shapes
-from ....graph.builder import constant, op, require_at_most, require_equal, stating_needs
+from ....graph.builder import checking_shapes, constant, op, require_at_most, require_equal
 from ....graph.dims import Dim
 from ....graph.indexing import (
     broadcast,
@@ -152,7 +152,7 @@ def _slice_at_run_time(x: Value, axis: int, start: Value, stop: Value, step: Val
 @converts("Expand")
 def _expand(x: Value, shape: Value) -> Value:
     wanted = tuple(sizes(shape))
-    with stating_needs():
+    with checking_shapes():
         full = shapes.broadcast(x.shape, wanted)
     return broadcast(x, full)
 
