@@ -27,9 +27,11 @@ def test_it_builds(name, target):
     assert build_for(module, target) is not None
 
 
-def test_a_batched_product_stands_apart_from_its_scales_on_relay():
-    """Its schedule for tensor cores leaves them on the host. This TVM need not have CUDA."""
-    source = parse("(bfloat16[2,32,32] x, bfloat16[2,32,32] z) => (y) { y = MatMul(x, z) }")
-    module = dp.pipeline(input_ranges={"x": (-1e9, 1e9), "z": (-1e9, 1e9)})(dp.from_onnx(source))
+@pytest.mark.parametrize("last", ["Identity(p)", "Mul(p, p)"], ids=["a cast", "the model's op"])
+def test_a_batched_product_stands_apart_from_what_follows_on_relay(last):
+    """Its schedule for tensor cores leaves that on the host. This TVM need not have CUDA."""
+    body = f"{{ p = MatMul(x, z)  y = {last} }}"
+    source = parse(f"(bfloat16[2,32,32] x, bfloat16[2,32,32] z) => (y) {body}")
+    module = dp.pipeline(input_ranges={"x": (-20, 20), "z": (-20, 20)})(dp.from_onnx(source))
     after = [node.inputs[0].producer.op for node in nodes_in(module, "barrier")]
     assert ("matmul" in after) == (IR == "relay")

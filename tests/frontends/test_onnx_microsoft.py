@@ -288,6 +288,10 @@ def test_each_op_stays_valid_in_a_converted_file(case):
     assert max(relative_error(*pair) for pair in pairs) < 1.5e-3
 
 
-def test_a_file_in_float16_only_is_refused():
-    with pytest.raises(dp.Error, match=r"inside the node 'y' \(com\.microsoft\.Attention\)"):
-        dp.to_onnx(attention()[0], precision="float16")
+def test_an_attention_in_float16_only_stays_one_node():
+    model, feeds = attention()
+    converted = dp.to_onnx(model, precision="float16", samples=[feeds])
+    assert [node.op_type for node in converted.graph.node] == ["Attention"]
+    halves = {name: x.astype("float16") for name, x in feeds.items()}
+    (got,), (want,) = in_onnx_runtime(converted, halves), in_onnx_runtime(model, feeds)
+    assert got.dtype == "float16" and relative_error(got, want) < 3e-3

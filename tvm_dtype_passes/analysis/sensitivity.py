@@ -138,14 +138,25 @@ def _labels(graph: _Graph) -> Found:
     return ((v, f"whole numbers from the table {table.name!r}") for v, table in moved.items())
 
 
-def _angles(graph: _Graph) -> Found:
-    def is_large(x: Value) -> bool:
-        if graph.bounds[x].peak <= _MODEST_ANGLE:
-            return False
-        is_unknown = x in graph.sizes.varying or x in graph.sizes.synthetic
-        return is_unknown or graph.sizes.overall(x) > _MODEST_ANGLE
+def _large_angles(graph: _Graph) -> Found:
+    """Angles that grow with a position or a running sum, or that are large as a rule."""
+    sums = (node.output for node in graph.nodes if node.op == "cumsum")
+    growing = graph.through(sums, lambda node: not _is_an_activation(node))
 
-    return _operands(node for node in graph.having(Trait.PERIODIC) if is_large(node.inputs[0]))
+    def is_large(x: Value) -> bool:
+        grows = x in growing or x in graph.sizes.synthetic
+        return grows or graph.sizes.overall(x) > _MODEST_ANGLE
+
+    return _operands(node for node in _periodic(graph) if is_large(node.inputs[0]))
+
+
+def _unbounded_angles(graph: _Graph) -> Found:
+    return _operands(node for node in _periodic(graph) if node.inputs[0] in graph.sizes.varying)
+
+
+def _periodic(graph: _Graph) -> Iterator[Node]:
+    nodes = graph.having(Trait.PERIODIC)
+    return (node for node in nodes if graph.bounds[node.inputs[0]].peak > _MODEST_ANGLE)
 
 
 def _poles(graph: _Graph) -> Found:
@@ -306,7 +317,8 @@ RULES = [
     Rule(_quantizations, Reach.NONE, is_exact=True, is_about_bits=True),
     Rule(_counts, Reach.NONE, is_exact=True),
     Rule(_labels, Reach.NONE, is_exact=True, is_about_bits=True),
-    Rule(_angles, Reach.TO_INPUTS, is_exact=True, is_about_bits=True),
+    Rule(_large_angles, Reach.TO_INPUTS, is_exact=True, is_about_bits=True),
+    Rule(_unbounded_angles, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_poles, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_integers, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_raw_differences, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),

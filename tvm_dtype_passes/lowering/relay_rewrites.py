@@ -99,12 +99,12 @@ def _large_guards(program: Program) -> list[Node]:
 
 
 def _for_tensor_cores(program: Program, consumers: dict[Value, list[Node]]) -> list[Node]:
-    """Find the batched float16 products, whose CUDA schedule fails if our nodes fuse with them."""
+    """Find the batched float16 products, whose CUDA schedule fails if any node fuses with them."""
     return [
         node
         for node in program.walk()
         if node.op == "matmul" and (node.inputs[0].dtype, node.inputs[0].rank) == ("float16", 3)
-        if any(user.role is not Role.MODEL for user in consumers[node.output])
+        if node.output.dtype == "float32" or any(n.is_our_cast for n in consumers[node.output])
     ]
 
 

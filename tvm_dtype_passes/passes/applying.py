@@ -65,7 +65,8 @@ class _Emitter:
         for at in step.operands:
             operands[at] = self._operand(step, node, at, operands[at])
         is_a_barrier = node.op == "barrier" and node.output.dtype == "float32"
-        if is_a_copy and operands[-1].dtype == step.result.dtype and not is_a_barrier:
+        is_idle = is_a_copy and node.inputs[-1].shape == node.output.shape  # or it names a size
+        if is_idle and operands[-1].dtype == step.result.dtype and not is_a_barrier:
             return operands[-1:]
         if node.kind == "product":
             return [self._product(step, node, operands)]
