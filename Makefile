@@ -79,28 +79,22 @@ bench: .venv/relax/torch .venv/relay/test $(BENCHMARKED:%=$(MODELS)/%/done)
 	$(RELAY)/pip -q install -r benchmarks/requirements.txt
 	$(RELAX)/python benchmarks/run.py $(MODELS) --relay-python $(RELAY)/python
 
-COMPARED := minilm t5 resnet50
-IN_FLOAT32 := whisper t5-any-length smollm2-any-length
+accuracy: .venv/relax/modelopt $(patsubst %,$(MODELS)/%/done,minilm t5 resnet50)
+	$(RELAX)/python benchmarks/accuracy.py $(MODELS)
 
-accuracy: .venv/relax/torch $(COMPARED:%=$(MODELS)/%/done)
-	$(RELAX)/python tests/models/accuracy.py $(MODELS) $(COMPARED)
-
-# The other tables of docs/accuracy.md.
-accuracy-all: accuracy $(IN_FLOAT32:%=$(MODELS)/%/done)
+# The other figures of docs/accuracy.md.
+accuracy-all: accuracy $(patsubst %,$(MODELS)/%-any-length/done,t5 smollm2)
 	$(RELAX)/pip -q install -r benchmarks/requirements.txt
-	$(RELAX)/python tests/models/budgets.py $(MODELS)/whisper 0.002 0.001 0.0005
-	$(RELAX)/python tests/models/unusual_text.py $(MODELS)
-	$(RELAX)/python tests/models/converted_files.py $(MODELS)
-	$(RELAX)/python tests/models/planted_faults.py $(MODELS)
-	$(RELAX)/python tests/models/check_memory.py $(MODELS)/whisper
-	$(RELAX)/python tests/models/conformance_alarms.py 4
+	$(RELAX)/python benchmarks/unusual_text.py $(MODELS)
+	$(RELAX)/python benchmarks/published_files.py $(MODELS)
+	$(RELAX)/python benchmarks/check_reliability.py $(MODELS)
 
 $(MODELS)/sdxl-vae/done: | .venv/relax/torch .venv/relax/diffusers
 	$(RELAX)/python benchmarks/export_sdxl.py $(@D)
 	touch $@
 
 $(MODELS)/%/done: | .venv/relax/torch
-	$(RELAX)/python tests/models/export.py $(MODELS) $*
+	$(RELAX)/python benchmarks/export.py $(MODELS) $*
 	touch $@
 
 .venv/relax/ready: pyproject.toml

@@ -1,4 +1,4 @@
-"""ONNX models with seeded weights: a way to write them, and a transformer of any size."""
+"""ONNX models with seeded weights: a way to write them, a transformer, and a chain of layers."""
 
 import math
 from pathlib import Path
@@ -56,9 +56,9 @@ class Writer:
         return self.path
 
 
-def transformer(path: Path, layers: int, width: int, heads: int) -> Path:
-    """A bfloat16 encoder that takes `x` of shape (batch, length, width)."""
-    writer = Writer(path, "bfloat16")
+def transformer(path: Path, layers: int, width: int, heads: int, dtype: str = "bfloat16") -> Path:
+    """Writes an encoder that takes `x` of shape (batch, length, width)."""
+    writer = Writer(path, dtype)
     op, x = writer.op, "x"
     split, join = (writer.constant(np.array(s)) for s in ([0, 0, heads, -1], [0, 0, width]))
 
@@ -76,4 +76,13 @@ def transformer(path: Path, layers: int, width: int, heads: int) -> Path:
         hidden = dense(op("Gelu", dense(x, width, 4 * width)), 4 * width, width)
         x = op("LayerNormalization", hidden, writer.weight(width), writer.weight(width))
     assert len(writer.nodes) == layers * OPS_PER_LAYER
+    return writer.save({"x": ("batch", "length", width)}, {x: 3})
+
+
+def chain(path: Path, nodes: int, width: int) -> Path:
+    """Writes float32 dense layers on such an `x`. No norm bounds them, so they need scales."""
+    writer, x = Writer(path, "float32"), "x"
+    while len(writer.nodes) < nodes:
+        product = writer.op("MatMul", x, writer.weight(width, width, depth=width))
+        x = writer.op("Relu", writer.op("Add", product, writer.weight(width)))
     return writer.save({"x": ("batch", "length", width)}, {x: 3})

@@ -49,24 +49,46 @@ def symbolic(path: str, shapes: list[list[int]]) -> Figures:
     return {"ratios": ratios}
 
 
-def stages(path: str, shape: list[int], build: bool) -> Figures:
-    """The processor time of the import, the passes without calibration, and TVM's own build."""
+def stages(path: str) -> Figures:
+    """Measures the processor time of the passes without calibration, and of TVM's own build."""
     import tvm
 
     import tvm_dtype_passes as dp
     from tvm_dtype_passes.tvm_ir.version import IR
 
     warnings.simplefilter("ignore", dp.RangeWarning)
-    read, target = dp.from_onnx, dp.host_target()
-    steps = {"import": lambda path: read(path, {"x": shape} if shape else None)}
-    steps["passes"] = dp.pipeline()
-    if build:
-        stock = importlib.import_module("tvm.relay").build if IR == "relay" else tvm.compile
-        steps["build"] = lambda module: stock(module, target)
-    result, figures = path, {}
+    stock = importlib.import_module("tvm.relay").build if IR == "relay" else tvm.compile
+    steps = {"passes": dp.pipeline(), "build": lambda module: stock(module, dp.host_target())}
+    result, figures = dp.from_onnx(path), {}
     for name, step in steps.items():
         result, figures[name] = timed(functools.partial(step, result), time.process_time)
     return figures
+
+
+def growth(small: str, large: str, shape: list[int], is_to_onnx: bool) -> Figures:
+    """Measures the processor time of each stage on a small graph and on a large one."""
+    import tvm_dtype_passes as dp
+
+    shapes = {"x": shape}
+    precisions = {"mixed": {}, "float16": {"samples": [normal(*shape)]}}
+
+    def seconds_on(path: str) -> dict[str, float]:
+        module, seconds = None, {}
+        if not is_to_onnx:
+            module, seconds["import"] = timed(lambda: dp.from_onnx(path, shapes), time.process_time)
+        for precision, options in precisions.items():
+            if is_to_onnx:
+                call = functools.partial(
+                    dp.to_onnx, path, shapes=shapes, precision=precision, **options
+                )
+            else:
+                call = functools.partial(dp.pipeline(precision=precision, **options), module)
+            seconds[f'`"{precision}"`'] = timed(call, time.process_time)[1]
+        return seconds
+
+    # The first round loads our modules, which would flatter the ratio.
+    _, few, many = map(seconds_on, (small, small, large))
+    return {stage: (few[stage], many[stage]) for stage in few}
 
 
 def large(path: str, shape: list[int]) -> Figures:
@@ -121,7 +143,7 @@ def lazy(path: str, shape: list[int]) -> Figures:
 
 
 if __name__ == "__main__":
-    measurements = {f.__name__: f for f in (turns, symbolic, stages, large)}
+    measurements = {f.__name__: f for f in (turns, symbolic, stages, growth, large)}
     measurements |= {f.__name__: f for f in (parameters, lazy, conversion, compilation)}
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     print(json.dumps(measurements[sys.argv[1]](*json.loads(sys.argv[2]))))

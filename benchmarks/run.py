@@ -89,15 +89,31 @@ class Bench:
             yield [ir, *(f"{ratio:.2f}" for ratio in ratios)]
 
     def linearity(self) -> Rows:
-        sizes = 2_000, 20_000
-        layers = [size // generated.OPS_PER_LAYER for size in sizes]
-        paths = [generated.transformer(self.scratch / f"{n}.onnx", n, 16, 2) for n in layers]
-        yield ["Stage", *(f"{size:,} ops, s" for size in sizes), "Ratio"]
-        for ir in self.pythons:
-            few, many = (self.measure("stages", path, (1, 8, 16), False, ir=ir) for path in paths)
-            for stage in few:
-                figures = few[stage], many[stage], many[stage] / few[stage]
-                yield [f"{ir}: {stage}", *(f"{figure:.1f}" for figure in figures)]
+        sizes, width = (600, 6_000), 16
+        graphs = {
+            "transformer": lambda path, nodes: generated.transformer(
+                path, nodes // generated.OPS_PER_LAYER, width, heads=2, dtype="float32"
+            ),
+            "chain": lambda path, nodes: generated.chain(path, nodes, width),
+        }
+        routes = {
+            "Relax": ("Relax", False),
+            "Relay": ("Relay", False),
+            "`to_onnx`": ("Relax", True),
+        }
+        yield ["Graph", "Stage", *(f"{size:,} nodes, s" for size in sizes), "Ratio"]
+        for graph, write in graphs.items():
+            paths = [write(self.scratch / f"{graph}{size}.onnx", size) for size in sizes]
+            for route, (ir, is_to_onnx) in routes.items():
+                found = self.measure("growth", *paths, (1, 8, width), is_to_onnx, ir=ir)
+                for stage, (few, many) in found.items():
+                    yield [
+                        graph,
+                        f"{route}: {stage}",
+                        f"{few:.2f}",
+                        f"{many:.2f}",
+                        f"{many / few:.1f}",
+                    ]
 
     def passes(self) -> Rows:
         yield [
@@ -106,7 +122,7 @@ class Bench:
         ]
         for folder in self.folders:
             path = folder / "bf16.onnx"
-            found = [self.measure("stages", path, None, True, ir=ir) for ir in self.pythons]
+            found = [self.measure("stages", path, ir=ir) for ir in self.pythons]
             yield [folder.name, *(f"{f[part]:.1f}" for f in found for part in ("passes", "build"))]
 
     @functools.cached_property
@@ -158,7 +174,7 @@ TABLES = (
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path, help="the folder that tests/models/export.py filled")
+    parser.add_argument("models", type=Path, help="the folder that export.py filled")
     parser.add_argument("--relay-python", required=True, help="a Python that has TVM 0.19")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     options = parser.parse_args()

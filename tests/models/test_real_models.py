@@ -1,4 +1,4 @@
-"""Public models, as `export.py` leaves them in the folder that MODELS names."""
+"""Public models, as `benchmarks/export.py` leaves them in the folder that MODELS names."""
 
 import functools
 import os
@@ -7,8 +7,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from accuracy import from_onnx_runtime, saved
-from figures import error_of, feeds_in, in_onnx_runtime, on_a_device
+from figures import (
+    bfloat16_reference,
+    error_of,
+    feeds_in,
+    in_onnx_runtime,
+    on_a_device,
+    pytorch_error,
+    saved,
+)
 from modules import GPU_TARGETS, build_for, dtypes_in
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
@@ -33,7 +40,7 @@ def folder(request):
     return FOLDER / request.param
 
 
-reference = functools.cache(from_onnx_runtime)
+reference = functools.cache(bfloat16_reference)
 
 
 @functools.lru_cache(1)
@@ -51,7 +58,7 @@ def assert_right(model, folder, want, rename=dict):
     """The error is at most a third of that of PyTorch's own bfloat16."""
     tests = list(map(rename, feeds_in(folder, "test")))
     got = [output for feeds in tests for output in model.run(feeds).values()]
-    assert error_of(got, want) <= error_of(saved(folder, "torch"), saved(folder, "want")) / 3
+    assert error_of(got, want) <= pytorch_error(folder) / 3
     assert all(map(model.check, tests))
     assert "bfloat16" not in dtypes_in(model.module)
     assert model.report.weights.narrow_share >= 0.99

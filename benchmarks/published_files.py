@@ -1,8 +1,8 @@
-"""Converts public ONNX files with `to_onnx`, and runs the results in three runtimes.
+"""Converts published ONNX files with `to_onnx`, and runs the results on noise in three runtimes.
 
-    python tests/models/converted_files.py FOLDER [NAME ...]
+    python benchmarks/published_files.py FOLDER [NAME ...]
 
-FOLDER is what `export.py` wrote. The other files come from their makers' wheels, into FOLDER.
+The files come from their makers' wheels, and are kept in FOLDER.
 """
 
 import subprocess
@@ -13,8 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from accuracy import from_onnx_runtime
-from figures import error_of, feeds_in, in_onnx_runtime, on_a_device, print_header, print_row
+from figures import error_of, in_onnx_runtime, on_a_device, print_header, print_row
 
 import tvm_dtype_passes as dp
 
@@ -64,21 +63,13 @@ def in_open_vino(path, all_feeds):
     return [compiled(feeds)[0] for feeds in all_feeds]
 
 
-def through_from_onnx(path, all_feeds):
-    return on_a_device(dp.from_onnx(path), all_feeds)
-
-
 def source_of(root, name):
-    """Its path, the precision that needs no samples, samples, other feeds, and their outputs."""
-    if name not in PUBLISHED:
-        folder = root / name
-        feeds = feeds_in(folder, "sample"), feeds_in(folder, "test")
-        return folder / "bf16.onnx", None, *feeds, from_onnx_runtime(folder)
+    """Gives the file's path, its samples, and other feeds."""
     (requirement, ending, make), path = PUBLISHED[name], root / f"{name}.onnx"
     if not path.exists():
+        root.mkdir(parents=True, exist_ok=True)
         download(requirement, ending, path)
-    samples, tests = ([make(number) for number in range(2)] for _ in range(2))
-    return path, "mixed", samples, tests, in_onnx_runtime(path, tests)
+    return path, *([make(number) for number in range(2)] for _ in range(2))
 
 
 def errors_of(path, tests, want):
@@ -88,16 +79,16 @@ def errors_of(path, tests, want):
     }
     tests = [{name: x.astype(types[name]) for name, x in feeds.items()} for feeds in tests]
     return [
-        error_of(run(path, tests), want)
-        for run in (in_onnx_runtime, in_open_vino, through_from_onnx)
+        error_of(run(path, tests), want) for run in (in_onnx_runtime, in_open_vino, on_a_device)
     ]
 
 
 def main(root, *names):
-    print_header("Model", "`precision`", "ONNX Runtime", "OpenVINO", "`from_onnx`")
-    for name in names or (*PUBLISHED, "minilm", "t5"):
-        path, first, samples, tests, want = source_of(Path(root), name)
-        for options in {"precision": first}, {"precision": "float16", "samples": samples}:
+    print_header("Model", "`precision`", "ONNX Runtime", "OpenVINO", "NumPy")
+    for name in names or PUBLISHED:
+        path, samples, tests = source_of(Path(root), name)
+        want = in_onnx_runtime(path, tests)
+        for options in {"precision": "mixed"}, {"precision": "float16", "samples": samples}:
             with tempfile.TemporaryDirectory() as scratch:
                 try:
                     dp.to_onnx(path, result := Path(scratch, "converted.onnx"), **options)

@@ -1,26 +1,35 @@
-"""How many planted faults `check` catches in real models, and how often it fails a right result.
+"""Counts the planted faults that `check` catches, and the right results that it fails.
 
-    python tests/models/planted_faults.py FOLDER [NAME ...]
+    python benchmarks/check_reliability.py FOLDER
 
 A fault changes one operand of one op in the module that `compile` made, which then runs in NumPy
 with its rounding. Its size is the most that it moves an element of the output. The noise is the
-most that rounding alone does.
+most that rounding alone does. Right results are those of the real models in each precision, and
+those of ONNX's own node cases that have the outputs which ONNX publishes.
 """
 
+import argparse
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 from figures import feeds_in, print_header, print_row
+from onnx.backend.test.case.node import collect_testcases
 
 import tvm_dtype_passes as dp
 from tvm_dtype_passes import dtypes
+from tvm_dtype_passes.analysis.simulation import relative_error
 from tvm_dtype_passes.checking.check import Trial
 from tvm_dtype_passes.reference.constants import Constants
 from tvm_dtype_passes.reference.interpreter import Interpreter
 
+sys.path += [str(Path(__file__).parents[1] / "tests" / name) for name in ("frontends", "helpers")]
+from test_onnx_conformance import imported
+
 OF_EACH_KIND = 8
+TOLERANCES = {None: 1e-3, "mixed": 1e-2}  # within which a node case is right, by precision
 BANDS = {"10 times the noise or more": 10, "3 to 10 times": 3, "Less": 0}
 
 
@@ -47,7 +56,7 @@ def hidden_overflow(x, rng):
 
 
 def places_in(program):
-    """For each kind of fault, the nodes and the positions of the operands that it can strike."""
+    """Lists the nodes and the positions of the operands that each kind of fault can strike."""
     constants = Constants(program)
     operands = [
         (node, at, value)
@@ -78,7 +87,7 @@ def run_with(fault, place, program, inputs, rng):
 
 
 def verdicts(model, feeds):
-    """Each fault's kind and band, and whether it is caught. One trial judges them all."""
+    """Gives each fault's kind and band, and whether it is caught. One trial judges them all."""
     outcome, rng = model._outcome, np.random.default_rng(0)
     given = [feeds[value.name] for value in outcome.final.main.fed]
     fed = [dtypes.convert(x, value.dtype) for x, value in zip(given, outcome.final.main.fed)]
@@ -95,7 +104,7 @@ def verdicts(model, feeds):
             yield fault.__name__.replace("_", " "), band, is_caught
 
 
-def false_alarms(folder):
+def alarms_on_a_model(folder):
     ways = [
         ("bf16.onnx", {}),
         ("fp32.onnx", {}),
@@ -110,8 +119,26 @@ def false_alarms(folder):
             yield not check
 
 
-def main(root, *names):
-    folders = [Path(root, name) for name in names or ("minilm", "t5")]
+def alarms_on_node_cases(step):
+    np.random.seed(0)
+    warnings.simplefilter("ignore")
+    cases = (imported(case) for case in collect_testcases(None) if "expanded" not in case.name)
+    for case in [case for case in cases if case.program][::step]:
+        for precision, tolerance in TOLERANCES.items():
+            try:
+                model = dp.compile(case.model, precision=precision)
+                got, check = model.run(case.feeds).values(), model.check(case.feeds)
+            except dp.Error as refusal:
+                print(case.name, precision, refusal, file=sys.stderr)
+                continue
+            error = max(map(relative_error, got, case.outputs))
+            if not check or error > tolerance:
+                print(case.name, precision, f"differs by {error:.1g}", check, file=sys.stderr)
+            if error <= tolerance and (check or check.first_divergence.cause != "feeds"):
+                yield not check
+
+
+def print_caught(folders):
     planted, caught = Counter(), Counter()
     for folder in folders:
         model = dp.compile(folder / "fp32.onnx", precision="mixed")
@@ -121,11 +148,22 @@ def main(root, *names):
     print_header("Caught", *BANDS)
     for kind in dict.fromkeys(kind for kind, _ in planted):
         print_row(kind, *(f"{caught[kind, band]} of {planted[kind, band]}" for band in BANDS))
-    print_header("Model", "False alarms")
-    for folder in folders:
-        alarms = list(false_alarms(folder))
-        print_row(folder.name, f"{sum(alarms)} of {len(alarms)}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", type=Path, help="the folder that export.py filled")
+    parser.add_argument("--names", nargs="+", default=["minilm", "t5"])
+    parser.add_argument("--step", type=int, default=16, help="4 takes every fourth node case")
+    options = parser.parse_args()
+    folders = [options.models / name for name in options.names]
+    print_caught(folders)
+    print_header("Right results", "False alarms")
+    groups = {folder.name: alarms_on_a_model(folder) for folder in folders}
+    groups["ONNX's node cases"] = alarms_on_node_cases(options.step)
+    for name, alarms in zip(groups, map(list, groups.values())):
+        print_row(name, f"{sum(alarms)} of {len(alarms)}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,6 +1,6 @@
-"""How precision="float16" fares on text that is unlike its three short English samples.
+"""Measures precision="float16" on text that is unlike its three short English samples.
 
-python tests/models/unusual_text.py FOLDER [NAME ...]
+python benchmarks/unusual_text.py FOLDER [NAME ...]
 """
 
 import inspect
@@ -32,7 +32,7 @@ TEXTS = {
 
 
 def run_with_headroom(program, unproved, feeds):
-    """The output with each tensor rounded, and how many times the fullest could still grow."""
+    """Gives the output with each tensor rounded, and how many times the fullest could grow."""
     # A mask is near float16's limit by design, so on the way to a softmax only the top counts.
     scores = (node.inputs[0] for node in program.walk() if node.op == "softmax")
     nodes = (node for node in program.walk() if node.kind != "product" and node.outputs)
@@ -58,8 +58,9 @@ def main(root, *names):
         wanted = in_onnx_runtime(path, texts)
         model = dp.compile(path, precision="float16", samples=feeds_in(path.parent, "sample"))
         unproved = {tensor.name for tensor in model.report.tensors if tensor.verdict != "proved"}
+        program = read(model.module)
         for label, feeds, want in zip(TEXTS, texts, wanted):
-            got, headroom = run_with_headroom(read(model.module), unproved, feeds)
+            got, headroom = run_with_headroom(program, unproved, feeds)
             compiled = model.run(feeds)["output"]  # which raises if a tensor overflows
             error = max(error_of([output], [want]) for output in (got, compiled))
             print_row(name, label, np.size(feeds["input_ids"]), error, f"{headroom:.1f}x")

@@ -1,6 +1,6 @@
 """Downloads public models, and exports them to ONNX in bfloat16 and in float32.
 
-    python tests/models/export.py FOLDER [NAME ...]
+    python benchmarks/export.py FOLDER [NAME ...]
 
 FOLDER/NAME gets bf16.onnx and fp32.onnx; sample_N.npz to calibrate on; test_N.npz to judge on;
 want_N.npy, PyTorch's float32 arithmetic on the bfloat16 weights; and torch_N.npy, its bfloat16.
@@ -24,9 +24,8 @@ MODELS = {
     "smollm2": (SMOLLM2, transformers.AutoModelForCausalLM, 32),
     "smollm2-token": (SMOLLM2, transformers.AutoModelForCausalLM, 1),
 }
-# Those of text take any length up to LONGEST.
+# The text models among these take any length up to LONGEST.
 IN_FLOAT32 = {
-    "whisper": ("openai/whisper-tiny", transformers.WhisperModel, None),
     "vit": ("google/vit-base-patch16-224", transformers.AutoModel, None),
     "t5-any-length": MODELS["t5"],
     "smollm2-any-length": MODELS["smollm2"],
@@ -55,7 +54,6 @@ class Network(torch.nn.Module):
         self.model = loader.from_pretrained(repository, dtype=dtype, **SHORTENED.get(name, {}))
         self.model.config.use_cache = False
         self.inputs = ["input_ids", "attention_mask"] if length else [self.model.main_input_name]
-        self.model = self.model.encoder if _hears(name) else self.model
         self.requires_grad_(False).eval()
 
     def forward(self, *tensors):
@@ -66,10 +64,6 @@ class Network(torch.nn.Module):
         return tuple(x.to(self.model.dtype) if x.is_floating_point() else x for x in tensors)
 
 
-def _hears(name):
-    return (MODELS | IN_FLOAT32)[name][1] is transformers.WhisperModel
-
-
 def tokenizer_of(name):
     repository = (MODELS | IN_FLOAT32)[name][0]
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository, padding_side="right")
@@ -78,13 +72,8 @@ def tokenizer_of(name):
 
 
 def feeds_of(name, purpose):
-    repository, _, length = (MODELS | IN_FLOAT32)[name]
-    seeds = map(len, SENTENCES[purpose])
-    if _hears(name):
-        extractor = transformers.AutoFeatureExtractor.from_pretrained(repository)
-        return [dict(extractor(sound(s), sampling_rate=16000, return_tensors="np")) for s in seeds]
-    if not length:
-        return list(map(image, seeds))
+    if not (length := (MODELS | IN_FLOAT32)[name][2]):
+        return [image(seed=len(sentence)) for sentence in SENTENCES[purpose]]
     tokenizer = tokenizer_of(name)
     options = {"padding": "max_length", "truncation": True, "return_token_type_ids": False}
     return [
@@ -100,15 +89,6 @@ def image(seed):
     down, across, phase = rng.normal(size=(3, 6, 3, 1, 1))
     waves = np.sin((down * rows + across * columns) / 12 + 3 * phase).sum(axis=0) / 2
     return {"pixel_values": (np.round(waves[None] * 32) / 32).astype("float32")}
-
-
-def sound(seed):
-    """Twenty seconds of a hum whose pitch and loudness wander, over a hiss, at 16 kHz."""
-    rng, steps = np.random.default_rng(seed), np.linspace(0, 99, 320_000)
-    pitch, loudness = (np.interp(steps, range(100), rng.random(100)) for _ in range(2))
-    phase = np.cumsum(90 + 160 * pitch) * 2 * np.pi / 16000
-    hum = sum(np.sin(overtone * phase) * rng.random() / overtone for overtone in range(1, 20))
-    return (0.2 * hum * loudness**2 + rng.normal(0, 0.003, steps.shape)).astype("float32")
 
 
 def save(network, feeds, path, **options):
