@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Run it on a machine that does nothing else."""
+"""Prints the tables of time and memory. Run it on a machine that does nothing else."""
 
 import argparse
 import functools

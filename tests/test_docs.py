@@ -46,3 +46,18 @@ def test_links_name_headings_that_exist(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#([^)]+)", TEXTS[page]):
         headings = re.findall(r"^#+ (.*)", TEXTS[Path(file or page).name], re.MULTILINE)
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def table_rows(page):
+    lines = re.findall(r"^\| (.*) \|$", TEXTS[page], re.MULTILINE)
+    return [line.split(" | ") for line in lines]
+
+
+def test_the_headline_figures_are_those_of_the_accuracy_page():
+    errors = {}
+    for model, converter, error, *_ in table_rows("accuracy.md"):
+        errors.setdefault((model, converter), error)  # a file's, where there is a module's too
+    headline = {model: cells for model, *cells in table_rows("README.md")}
+    for model in "MiniLM", "flan-t5-small", "ResNet-50":
+        converters = '`"mixed"`', "TVM's", "ONNX Runtime"
+        assert headline[model] == [errors[model, converter] for converter in converters]
