@@ -1,7 +1,7 @@
 """Finds the fewest bytes that must be float32 for a plan to meet `max_error`.
 
 The squared errors of separate roundings add up. So the tensors that round are split into groups,
-the most harmful group first, at one simulation a split. They are ranked by harm for each byte, and
+the most harmful group first, by simulation. They are ranked by harm for each byte, and
 a bisection over real plans finds how many of the first must be wide.
 """
 
@@ -20,6 +20,7 @@ from ..graph.program import Program, Value, reachable
 from ..graph.signatures import Trait
 from ..progress import counted
 from ..reference.interpreter import Interpreter
+from .patterns import collapsed, find_patterns
 
 MOST_RUNS = 38  # of the samples. Calibration takes two more
 _RANKING_RUNS = 24
@@ -92,9 +93,12 @@ def _shares(sizes: Mapping[Value, int]) -> dict[Value, float]:
 
 
 def _with_their_copies(program: Program, rounded: Collection[Value]) -> Units:
-    """A copy of a tensor that is kept must be kept too, or it would round in its place."""
+    """Group each tensor with its copies, which would round in its place, and with the steps of a
+    written-out activation of it, which have one dtype."""
     copies = (node for node in program.walk() if node.has(Trait.EXACT) or node.op == "cast")
     steps = [(old, new) for n in copies for old in n.data or n.inputs for new in n.outputs]
+    for step, pattern in collapsed(program, find_patterns(program))[1].items():
+        steps += [(pattern.node.inputs[0], value) for value in (step, pattern.node.output)]
     steps = [step for step in steps if step[0] in rounded and step[1] in rounded]
     copied = {new for _, new in steps}
     units: Units = {value: [] for value in rounded if value not in copied}
@@ -116,13 +120,20 @@ def _harms(
         if stop - start > 1:
             heapq.heappush(pending, (-squared, start, stop))
 
+    def measured(start: int, stop: int) -> float:
+        next(runs)
+        return min(harm_of({v for unit in units[start:stop] for v in members[unit]}), 1) ** 2
+
     note(0, len(units), min(error, 1) ** 2)
-    for _ in range(_RANKING_RUNS):
-        if not (pending and next(runs)):
-            break
-        whole, start, stop = heapq.heappop(pending)
-        middle = (start + stop) // 2
-        first = min(harm_of({v for unit in units[start:middle] for v in members[unit]}), 1) ** 2
+    left = _RANKING_RUNS
+    while pending and left > 1:
+        negated, start, stop = heapq.heappop(pending)
+        middle, whole = (start + stop) // 2, -negated
+        first = measured(start, middle)
+        # Errors may also cancel, so the rest is measured too unless the first half explains all.
+        is_explained = whole * 3 / 4 < first < whole * 4 / 3
         note(start, middle, first)
-        note(middle, stop, max(-whole - first, -whole / 64))  # errors may cancel a little
+        second = max(whole - first, whole / 64) if is_explained else measured(middle, stop)
+        note(middle, stop, second)
+        left -= 1 if is_explained else 2
     return found

@@ -116,7 +116,7 @@ def _counts(graph: _Graph) -> Found:
         carries = node.kind == "move" or node.has(Trait.SUM | Trait.EXACT) or node.op == "cast"
         is_count = node.output in whole or (carries and not large.keys().isdisjoint(variables))
         if is_count and graph.bounds[node.output].peak > 2**graph.target.bits:
-            large[node.output] = f"ids or counts that may pass {2**graph.target.bits}"
+            large[node.output] = f"ids, counts or a mask that may pass {2**graph.target.bits}"
     return large.items()
 
 
@@ -296,7 +296,7 @@ def _residual_streams(graph: _Graph) -> Found:
     sums = {node.output: node for node in adds if not any(map(graph.is_constant, node.inputs))}
     for value, node in sums.items() if not graph.trusts else ():
         for term in (term for term in node.inputs if uncast(term) in sums):
-            yield from ((v, "a residual stream, which no norm bounds") for v in (term, value))
+            yield from ((v, "a chain of sums, such as a residual stream") for v in (term, value))
 
 
 class Rule(NamedTuple):

@@ -14,7 +14,7 @@ from ..graph.program import Node, Value, back_edges, edges, reachable
 from ..graph.signatures import Scaling, Trait
 
 _BY_NAME = {"Cast": "cast", "CastLike": "cast", "ConstantOfShape": "full"}
-_BY_NAME |= {"Shape": "shape_of", "Size": "shape_of"}
+_BY_NAME |= {"Shape": "shape_of", "Size": "shape_of", "Pow": "power"}
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from ..analysis.facts import Facts, merged
-from ..analysis.intervals import ZERO
+from ..analysis.intervals import ZERO, Interval
 from ..analysis.magnitudes import measure, typical_size
 from ..analysis.sensitivity import Need
 from ..analysis.solver.problem import Mode, Support
@@ -28,6 +28,7 @@ from .writer import write
 # A product's result has its operands' dtype, and WebGPU sums a mean in float16.
 ONNX_RUNTIMES = Support(wide_products=False, narrow_branches=False, narrow_sums=True, fuses=True)
 _OF_A_CONTAINER = Facts(ZERO, Tolerance(1, 1), need=Need("a sequence, which no cast converts"))
+_TWO = Facts(Interval(2, 2), Tolerance(FLOAT16.loss, FLOAT16.loss), size=2, is_constant=True)
 _FOLDED = Need("other constants follow from it", is_exact=True)
 
 
@@ -91,6 +92,8 @@ class FileSubject(Subject):
                 found[node.inputs[-1]] = found[node.output]._replace(is_constant=True)
             if node.kind == "product" and node.inputs[2:] and node.inputs[2] not in found:
                 found |= _of_a_folded_bias(node, found.get(node.output))
+            if node.op == "power" and node.inputs[1].number == 2:  # the import has a square
+                found.setdefault(node.inputs[1], _TWO)
             if node.origin.node in composites and node.outputs:
                 names = self.trace.inner.get(node.output.name, set()) & self._named.keys()
                 inner = (self._named[name] for name in names)

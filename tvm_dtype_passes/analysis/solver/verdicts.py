@@ -13,6 +13,7 @@ from .problem import Mode, Problem
 from .windows import ONLY_ZERO, Window, keeping, window_of
 
 _TOP_BITS = 14  # of float16's range, in which a scaled weight's largest element lies
+_FEW_KEYS = 128  # twice the usual size of a head
 _LARGEST_ANGLE = 32  # float16 rounds a larger one by over 0.01
 
 
@@ -162,10 +163,20 @@ class Verdicts:
             self.windows[value] = self.windows[value].without_headroom()
 
     def _keep_attentions_whole(self) -> None:
-        """With float32 scores, a cast of the probabilities would part what runtimes fuse."""
-        starts = [n.output for n in self.nodes if n.op == "softmax" and n.inputs[0] in self.wide]
-        for value in reachable(starts, edges(n for n in self.nodes if n.kind == "move")):
-            self.wide.setdefault(value, Finding("guarded", "a softmax of float32 scores"))
+        """Make an attention float32 throughout if its softmax is, so that runtimes still fuse it.
+
+        With few keys, casts of its queries, keys and values would cost more than that saves.
+        """
+        scores = [n.inputs[0] for n in self.nodes if n.op == "softmax" and n.inputs[0] in self.wide]
+        steps = back_edges(n for n in self.nodes if n.kind in ("elementwise", "move"))
+        before = reachable(scores, (step for step in steps if step[0].shape == step[1].shape))
+        whole = {x for x in scores if x.shape[-1] not in range(_FEW_KEYS)}
+        sums = [value for value in before if value.made_by("matmul")]
+        whole |= {before[value] for value in sums if value in self.wide}
+        results = (n.output for n in self.nodes if n.op == "softmax" and n.inputs[0] in whole)
+        after = reachable(results, edges(node for node in self.nodes if node.kind == "move"))
+        for value in (*after, *(value for value in sums if before[value] in whole)):
+            self.wide.setdefault(value, Finding("guarded", "part of a float32 attention"))
 
     def _require_windows(self) -> None:
         for node in (node for node in self.nodes if self.facts.keys() & node.tensors):
@@ -217,4 +228,5 @@ def _doubt(window: Window) -> str:
         return "it has no bound"
     if window.high == -math.inf:
         return "it may be tiny"
-    return f"its bound is 2^{window.low - window.high:.0f} times too loose to leave it its bits"
+    excess = window.low - window.high
+    return f"from its smallest channel to its bound is 2^{excess:.0f} times more than float16 spans"
