@@ -196,7 +196,11 @@ class _Solver(State):
             is_free = is_wide and not any(value in self.preferred for value in users)
             preferred = 0 if is_free else self.preferred.get(result, 0)
             window = ANY if is_wide else self.windows[result]
-            step = self.fit(node, {0: self.operand(operands[0]), **others}, window, preferred)
+            taken = {0: self.operand(operands[0]), **others}
+            if not is_wide and not self.consumers[result]:
+                # An output is wanted at its true size, and logits are far larger than their source.
+                step = self.fit(node, taken, window.up_to(max(window.low, 0)), preferred)
+            step = step or self.fit(node, taken, window, preferred)
         if step is None and self.scaled:
             step = self.scaled.product(node, others)
         return step._replace(operands={**step.operands, **factored}) if step else None

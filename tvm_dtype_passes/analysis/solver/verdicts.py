@@ -48,6 +48,8 @@ class Verdicts:
         self.boundary: set[Value] = set()
         for value in self.floats:
             self._judge(value)
+        if not self.is_strict:
+            self._keep_operands_of_norms()
         self.roots = self._weights()
         self.exact_products = self._exact_products()
         self.fused = self._activations() if self.support.fuses or not self.is_strict else set()
@@ -87,6 +89,18 @@ class Verdicts:
             self.assumed.add(value)
         else:
             self.wide.setdefault(value, Finding("unproven", _doubt(window)))
+
+    def _keep_operands_of_norms(self) -> None:
+        """A written-out norm takes float32. A narrow operand would be stored twice, and its cast
+        would part the norm from the residual sum that runtimes fuse with it."""
+        reasons: dict[Value, str] = {}
+        for node in (node for node in self.nodes if node.outputs and node.output in self.facts):
+            if (pattern := self.facts[node.output].pattern) and pattern.norm:
+                reasons |= dict.fromkeys(node.inputs, f"the operand of {pattern.described}")
+        reshapes = back_edges(node for node in self.nodes if node.has(Trait.RESHAPE))
+        for value, operand in reachable(reasons, reshapes).items():
+            if value in self.windows and not self.facts[value].is_constant:
+                self.wide.setdefault(value, Finding("kept", reasons[operand]))
 
     def _weights(self) -> dict[Value, Value]:
         def is_weight(value: Value) -> bool:
