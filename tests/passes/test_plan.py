@@ -174,12 +174,12 @@ def test_a_gpu_gives_a_guarded_pool_one_thread_for_each_pixel():
 
 @pytest.mark.parametrize(
     "angle, dtype",
-    [("Mul(n, x)", "float16"), ("CumSum(n, zero)", "float32")],
+    [("Mul(n, style)", "float16"), ("CumSum(n, zero)", "float32")],
     ids=["snake", "phase"],
 )
 def test_only_a_growing_angle_keeps_the_layers_before_it_in_float32(angle, dtype, rules_alone):
     body = f"h = MatMul(x, w)  n = LayerNormalization(h, gain)  a = {angle}  y = Sin(a)"
     constants = {"w": noise(96, 96), "gain": np.ones(96, "float32"), "zero": np.array(0)}
-    source = parse(f"(float[n,96] x) => (y) {{ {body} }}", **constants)
+    source = parse(f"(float[m,96] x, float[96] style) => (y) {{ {body} }}", **constants)
     report = dp.explain(source, precision="mixed")
     assert {tensor.name: tensor.after for tensor in report.tensors}["w"] == dtype

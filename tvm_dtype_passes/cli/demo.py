@@ -51,7 +51,7 @@ def show_demo() -> bool:
     show_scores(renamed.run(feeds))
     print(renamed.check(feeds))
 
-    print("\n3. With dp.compile(model), which is right on every input:\n")
+    print("\n3. With dp.compile(model), where no input overflows:\n")
     model = compiler.compile(source)
     show_scores(model.run(feeds))
     check = model.check(feeds)
