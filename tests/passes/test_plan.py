@@ -110,6 +110,36 @@ SENSITIVE = {
         {"box": np.full((72, 72), 1 / 72)},
         0.05,
     ),
+    "a bias that takes the year off": (
+        "h = MatMul(x, w)  y = Add(h, bias)",
+        2020 + noise(4, 72),
+        {"w": noise(72, 72), "bias": -2020 * noise(72, 72).sum(0)},
+        0.05,
+    ),
+    "a batch norm that takes the year off": (
+        "h = MatMul(x, w)  y = BatchNormalization(h, one, one, mean, one)",
+        2020 + noise(4, 72),
+        {"w": noise(72, 72), "mean": 2020 * noise(72, 72).sum(0), "one": np.ones(72)},
+        0.05,
+    ),
+    "the angle between near rows": (
+        "n = LayerNormalization(x, gain)  t = Transpose(n)  c = MatMul(n, t)  y = Acos(c)",
+        noise(1, 64) + noise(8, 64) / 50,
+        {"gain": np.full(64, 0.12499)},
+        1e-4,
+    ),
+    "a tangent near its pole": (
+        "t = Tanh(x)  a = Mul(t, right)  y = Tan(a)",
+        np.linspace(-3, 3, 32),
+        {"right": 1.57},
+        0.02,
+    ),
+    "an exponential less one": (
+        "t = Tanh(x)  a = Mul(t, small)  e = Exp(a)  y = Add(e, minus_one)",
+        noise(32),
+        {"small": 1e-3, "minus_one": -1},
+        1e-6,
+    ),
 }
 
 

@@ -162,12 +162,13 @@ def _periodic(graph: _Graph) -> Iterator[Node]:
 def _poles(graph: _Graph) -> Found:
     """The operands of logarithms, roots and divisions. A small floor does not make those safe."""
     for node in graph.nodes:
-        position = 0 if node.op in ("sqrt", "std") else node.signature.pole
+        position = 0 if node.op == "std" else node.signature.pole
         if position is None or not (x := node.inputs[position]).is_float:
             continue
         is_polynomial = node.op == "power" and graph.bounds[node.inputs[1]].low >= 1
         is_far = node.has(Trait.DIVISION) and graph.bounds[x].floor >= 1
-        is_far |= graph.is_constant(x) and graph.bounds[x].floor > 0 and "log" not in node.op
+        is_a_power = node.has(Trait.DIVISION) or node.op in ("sqrt", "rsqrt", "power", "batch_norm")
+        is_far |= is_a_power and graph.is_constant(x) and graph.bounds[x].floor > 0
         if not (is_polynomial or is_far):
             yield x, f"it leads to {node}, which could magnify its error"
 
@@ -227,6 +228,19 @@ def _offsets(graph: _Graph) -> Found:
     return ((value, found[source]) for value, source in carried.items())
 
 
+def _cancelled_offsets(graph: _Graph) -> Found:
+    """Tensors from which a large bias, or a batch norm's mean, may take nearly all."""
+    for node in graph.having(Trait.SUM):
+        for offset, x in (node.inputs, node.inputs[::-1]) if node.output.is_float else ():
+            if x in graph.sizes.varying and _is_an_offset(graph, offset, x):
+                yield x, f"it leads to {node}, whose terms may nearly cancel"
+    for node in (node for node in graph.nodes if node.op == "batch_norm"):
+        if all(map(graph.is_constant, node.inputs[3:])):
+            mean, variance = (dtypes.widen(graph.sizes.constants[v]) for v in node.inputs[3:])
+            if np.median(mean**2 - _DWARFS**2 * (variance + node.attrs["epsilon"])) > 0:
+                yield from _operands([node], "whose terms may nearly cancel")
+
+
 def _is_an_offset(graph: _Graph, offset: Value, x: Value) -> bool:
     if not graph.is_constant(offset) or graph.is_constant(x) or x in graph.sizes.synthetic:
         return False
@@ -281,8 +295,13 @@ def _decisions(graph: _Graph) -> Found:
 
 
 def _differences(graph: _Graph) -> Found:
-    nodes = (node for node in graph.nodes if node.op in ("subtract", "variance"))
-    return _operands(nodes, "whose terms may nearly cancel")
+    def subtracts(node: Node) -> bool:
+        if node.op != "add":
+            return node.op in ("subtract", "variance")
+        lower, upper = sorted(graph.bounds[value] for value in node.inputs)
+        return lower.high < 0 <= upper.low
+
+    return _operands(filter(subtracts, graph.nodes), "whose terms may nearly cancel")
 
 
 def _unknown_ops(graph: _Graph) -> Found:
@@ -322,6 +341,7 @@ RULES = [
     Rule(_poles, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_integers, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_raw_differences, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
+    Rule(_cancelled_offsets, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_offsets, Reach.NONE, is_exact=True, is_about_bits=True),
     Rule(_masks, Reach.NONE),
     Rule(_poles, Reach.TO_PRODUCT),

@@ -81,7 +81,7 @@ class Signature:
     defaults: of its attributes.
     gain: the most by which it can magnify an error in an operand, if that is a constant.
     domain: outside these numbers it gives NaN.
-    pole: the operand near whose zero it grows without bound.
+    pole: the operand in which its slope is infinite somewhere, as that of a root is at zero.
     scaling: for each operand, of which the last repeats, what the op does with its power of two.
     """
 
@@ -128,12 +128,12 @@ _row("exp", "elementwise", _RISING | T.EXPONENTIAL | T.PROBABILITY)
 _row("sigmoid", "elementwise", _RISING | T.EXPONENTIAL | T.PROBABILITY | T.ACTIVATION)
 _row("softplus", "elementwise", _RISING | T.EXPONENTIAL | T.PROBABILITY, beta=1.0, threshold=20.0)
 _row("log log2 log10 rsqrt", "elementwise", _RISING, domain=_POSITIVE, pole=0)
-_row("sqrt", "elementwise", _RISING | T.ROUNDS_ONCE, domain=_POSITIVE)
-_row("asin acos atanh", "elementwise", _RISING, domain=(-1, 1))
-_row("acosh", "elementwise", _RISING, domain=(1, math.inf))
+_row("sqrt", "elementwise", _RISING | T.ROUNDS_ONCE, domain=_POSITIVE, pole=0)
+_row("asin acos atanh", "elementwise", _RISING, domain=(-1, 1), pole=0)
+_row("acosh", "elementwise", _RISING, domain=(1, math.inf), pole=0)
 _row("sin cos", "elementwise", T.FRACTIONAL | T.PERIODIC, gain=1)
 _row("gelu gelu_tanh silu", "elementwise", T.FRACTIONAL | T.ACTIVATION, gain=1.13)
-_row("tan", "elementwise", T.FRACTIONAL | T.PERIODIC)
+_row("tan", "elementwise", T.FRACTIONAL | T.PERIODIC, pole=0)
 _row("cosh", "elementwise", T.FRACTIONAL)
 _row("leaky_relu", "elementwise", T.FRACTIONAL | T.ACTIVATION)
 _row("floor ceil trunc", "elementwise", _ROUNDS | T.ROUNDS_ONCE)
