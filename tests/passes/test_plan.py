@@ -129,10 +129,28 @@ SENSITIVE = {
         1e-4,
     ),
     "a tangent near its pole": (
-        "t = Tanh(x)  a = Mul(t, right)  y = Tan(a)",
+        "n = LayerNormalization(x, gain)  t = Tanh(n)  a = Mul(t, right)  y = Tan(a)",
         np.linspace(-3, 3, 32),
-        {"right": 1.57},
+        {"gain": np.full(32, 2), "right": 1.57},
         0.02,
+    ),
+    "a norm of clipped readings": (
+        "c = Clip(x, low, high)  y = LayerNormalization(c, gain)",
+        300 + noise(4, 64),
+        {"low": 0, "high": 400, "gain": np.ones(64)},
+        2e-3,
+    ),
+    "an outlier in another block": (
+        "h = MatMul(x, w)  r = Relu(h)  z = MatMul(r, w)  y = Mul(z, second)",
+        np.where(np.arange(64), noise(4, 64), 1e20),
+        {"w": noise(64, 64) * np.kron(np.eye(2), np.ones((32, 32))), "second": np.arange(64) > 31},
+        0.05,
+    ),
+    "a marker of no data that a relu drops": (
+        "c = Conv(x, blur)  r = Relu(c)  y = GlobalAveragePool(r)",
+        np.where(np.eye(16, 16, 15), -3e30, noise(1, 8, 16, 16)),
+        {"blur": np.abs(noise(8, 8, 3, 3)) / 8},
+        2e-3,
     ),
     "an exponential less one": (
         "t = Tanh(x)  a = Mul(t, small)  e = Exp(a)  y = Add(e, minus_one)",

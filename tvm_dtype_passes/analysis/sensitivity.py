@@ -213,6 +213,18 @@ def _raw_differences(graph: _Graph) -> Found:
     return _operands(filter(cancels, graph.nodes), "whose terms may nearly cancel")
 
 
+def _raw_norms(graph: _Graph) -> Found:
+    """Inputs on their way to a norm, whose mean may be far larger than what varies."""
+
+    def is_unary(node: Node) -> bool:
+        count = sum(not graph.is_constant(value) for value in node.inputs)
+        return count == 1 and node.kind != "product" and not _is_an_activation(node)
+
+    raw = graph.through((value for value in graph.program.inputs() if not value.load), is_unary)
+    norms = (n for n in graph.having(Trait.NORM) if n.op != "rms_norm" and n.inputs[0] in raw)
+    return ((n.inputs[0], f"it leads to {n}, whose terms may nearly cancel") for n in norms)
+
+
 def _offsets(graph: _Graph) -> Found:
     """Sums in which a constant dwarfs what varies, up to the product or norm that takes them."""
     found: dict[Value, str] = {}
@@ -351,6 +363,7 @@ RULES = [
     Rule(_unknown_ops, Reach.NONE),
     Rule(_scores, Reach.TO_PRODUCT, is_about_bits=True),
     Rule(_differences, Reach.TO_PRODUCT, is_about_bits=True),
+    Rule(_raw_norms, Reach.TO_PRODUCT, is_about_bits=True),
     Rule(_residual_streams, Reach.NONE),
 ]
 
