@@ -200,15 +200,28 @@ SHAPES: dict[str, Callable[..., Shape]] = {
 }
 
 
+def shape_of_call(op: str, operands: list[Shape], attrs: dict[str, Any]) -> Shape | None:
+    """Apply the rule of a call that was read, which may have any layout. None if it has no rule."""
+    if op not in SHAPES or attrs.get("axis", 0) is None:  # then it flattens its operand
+        return None
+    if overhang := attrs.get("overhang"):
+        padding = tuple((a, b + extra) for (a, b), extra in zip(attrs["padding"], overhang))
+        attrs = attrs | {"padding": padding}
+    orders = attrs.get("layouts") or [attrs.get("layout")]
+    if not orders[0]:
+        return SHAPES[op](*operands, **attrs)
+    channels_first = (tuple(x[axis] for axis in order) for x, order in zip(operands, orders))
+    shape = SHAPES[op](*channels_first, **attrs)
+    return tuple(shape[orders[-1].index(axis)] for axis in range(len(shape)))
+
+
 def constrain_call(op: str, operands: list[Shape], result: Shape, attrs: dict[str, Any]) -> None:
-    """State the constraints of a call that was read, with its own shape and any layout."""
-    if orders := attrs.get("layouts") or (attrs.get("layout") and [attrs["layout"]]):
-        operands = [tuple(shape[axis] for axis in order) for shape, order in zip(operands, orders)]
+    """State the constraints of a call that was read, which brings its own shape."""
     if signature(op).traits & Trait.RESHAPE:
         _reshape(operands[0], result)
     elif op in ("bias_add", "prelu"):
         _per_channel(*operands, along=(attrs["axis"],))
-    elif op in SHAPES and attrs.get("axis", 0) is not None and not attrs.get("overhang"):
-        SHAPES[op](*operands, **attrs)
+    else:
+        shape_of_call(op, operands, attrs)
     for size in result:
         at_most(0, size, f"{op} would have the shape {{}}", result)

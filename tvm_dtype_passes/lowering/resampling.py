@@ -73,7 +73,7 @@ def resize(node: Node, x: Value, *_: Value) -> Value:
     return y
 
 
-def _windows(node: Node) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+def pool_windows(node: Node) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
     """Yield for each axis each window's places, which of them it adds, and what it divides by."""
     attrs = node.attrs
     for axis in attrs.get("axes", ()):
@@ -95,7 +95,7 @@ def _windows(node: Node) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarr
 def average_of_integers(node: Node, x: Value) -> Value:
     """Sum the upper and the lower bits apart, so that nothing overflows, and truncate."""
     high, low, counts = op.right_shift(x, 32), op.bitwise_and(x, _HALF - 1), np.ones([1] * x.rank)
-    for axis, places, inside, divisors in _windows(node):
+    for axis, places, inside, divisors in pool_windows(node):
         high, low = (weighted_sum(_taps(part, axis, places), axis, inside) for part in (high, low))
         counts = counts * np.expand_dims(divisors, [a for a in range(x.rank) if a != axis])
     count = constant(np.maximum(counts, 1), x.dtype)

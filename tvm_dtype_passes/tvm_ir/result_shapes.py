@@ -10,7 +10,7 @@ from ..graph import dims
 from ..graph.builder import Builder
 from ..graph.dims import Shape
 from ..graph.program import Value, flatten
-from ..graph.shapes import SHAPES
+from ..graph.shapes import shape_of_call
 from ..graph.signatures import SIGNATURES, Trait
 from ..reference.kernels import KERNELS
 
@@ -38,15 +38,8 @@ def _our_shapes(op: str, shapes: list[Shape], attrs: dict[str, Any]) -> list[Sha
             return []
         views = KERNELS[op](np.broadcast_to(np.int8(0), shapes[0]), **attrs)
         return [view.shape for view in flatten(views)]
-    is_flattened = "axis" in attrs and attrs["axis"] is None
-    if op not in SHAPES or row.kind in ("elementwise", "create") or is_flattened:
+    if row.kind in ("elementwise", "create"):
         return []
-    if overhang := attrs.get("overhang"):
-        padding = tuple((a, b + extra) for (a, b), extra in zip(attrs["padding"], overhang))
-        attrs = attrs | {"padding": padding}
-    orders = attrs.get("layouts") or [attrs.get("layout")]
-    if orders[0]:  # the rules want the channels first
-        shapes = [tuple(shape[axis] for axis in order) for shape, order in zip(shapes, orders)]
     with Builder():  # asking must add nothing to the program
-        shape = tuple(map(dims.normal, SHAPES[op](*shapes, **attrs)))
-    return [tuple(shape[axis] for axis in np.argsort(orders[-1])) if orders[0] else shape]
+        shape = shape_of_call(op, shapes, attrs)
+    return [] if shape is None else [tuple(map(dims.normal, shape))]

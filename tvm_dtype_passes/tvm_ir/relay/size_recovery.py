@@ -10,7 +10,7 @@ from ...errors import Error
 from ...graph import dims
 from ...graph.dims import Dim, Shape
 from ...graph.program import Node, Program, Value
-from ...graph.shapes import SHAPES
+from ...graph.shapes import shape_of_call
 from ...reference.size_arithmetic import follow, may_be_shape
 
 _MOST_OPS = 16  # in the expression for a size; SymPy is slow on long ones
@@ -62,9 +62,6 @@ def _make_explicit(node: Node, shape: Shape) -> None:
 def _shape(node: Node, held: list[Any]) -> Shape:
     """A result's shape as far as it can be told, which may be not at all."""
     operands, attrs = [value.shape for value in node.inputs], node.attrs
-    orders = [*(attrs.get("layouts") or ()), attrs.get("layout") or ()]
-    if any(list(order) != sorted(order) for order in orders) or attrs.get("overhang"):
-        return ()
     match node.op:
         case "reshape":
             given = dims.size(size for size in attrs["shape"] if size != -1)
@@ -78,9 +75,5 @@ def _shape(node: Node, held: list[Any]) -> Shape:
         case "relay.arange" if all(sizes is not None for sizes in held):
             start, stop, step = (sizes.item() for sizes in held)
             return (dims.maximum(stop, 0),) if (start, step) == (0, 1) else ()
-        case "take" | "cumsum" | "cumprod" if attrs["axis"] is None:
-            return ()
-    if node.op not in SHAPES or len(node.outputs) > 1:
-        return ()
-    shape = SHAPES[node.op](*operands, **attrs)
-    return shape if len(shape) == node.output.rank else ()
+    shape = shape_of_call(node.op, operands, attrs) if len(node.outputs) == 1 else None
+    return shape if shape and len(shape) == node.output.rank else ()

@@ -10,6 +10,7 @@ import numpy as np
 from ....graph import dims
 from ....graph.dims import Dim, Shape
 from ....graph.program import Node, Value
+from ....lowering.resampling import pool_windows
 from . import block_scales, lazy, terms, winograd
 from .lazy import Lazy, Lookup
 from .terms import Axes, Buffer, Dot, Index, Load, Piece, Product, Reduce, Scalar, Term, cast
@@ -140,7 +141,7 @@ def pool(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     total = Reduce("float32", op, taps, operands=(cast(x, "float32"),))
     result: Term = total
     if node.op == "avg_pool":
-        result = terms.apply("divide", total, _counts(node, order, positions))
+        result = terms.apply("divide", total, _counts(node, positions))
     return _in_layout(Lazy(space, cast(result, node.output.dtype), total), space, order)
 
 
@@ -150,18 +151,11 @@ def counts_vary(node: Node) -> bool:
     return (padded and not node.attrs["count_padding"]) or any(node.attrs["overhang"] or ())
 
 
-def _counts(node: Node, order: Sequence[int], positions: Axes) -> Term:
+def _counts(node: Node, positions: Axes) -> Term:
     if not counts_vary(node):
         return Scalar("float32", math.prod(node.attrs["window"]))
-    spatial = [node.inputs[0].shape[axis] for axis in order[2:]]
-    counts = np.ones((), "float32")
-    for axis, (size, (_, count)) in enumerate(zip(spatial, positions)):
-        window, stride, gap = (node.attrs[key][axis] for key in ("window", "strides", "dilation"))
-        before, after = node.attrs["padding"][axis]
-        low, high = (-before, size + after) if node.attrs["count_padding"] else (0, size)
-        met = np.add.outer(np.arange(count) * stride, np.arange(window) * gap) - before
-        counts = np.multiply.outer(counts, ((met >= low) & (met < high)).sum(1))
-    counts = np.maximum(counts, 1).astype("float32")
+    per_axis = (divisors for *_, divisors in pool_windows(node))
+    counts = np.maximum(functools.reduce(np.multiply.outer, per_axis), 1).astype("float32")
     return Load("float32", Value("float32", counts.shape, constant=counts), Index.dense(positions))
 
 
