@@ -113,7 +113,7 @@ EXACT = {
     "integers are promoted": (BYTES, lambda torch, x: [
         x.prod(1), x.cumprod(1), x.sum(), x.cumsum(1), x * 2.5, x / 2, x == 2.5, x.round(),
         torch.cat([x, x / 2]), x.mean(1, dtype=torch.float32), x.to(torch.uint8).any(),
-        x.isnan(), x.median(), torch.linspace(4.3, 1, 9, dtype=x.dtype),
+        x.isnan(), x.isinf(), (x > 0).isnan(), x.median(), torch.linspace(4.3, 1, 9, dtype=x.dtype),
     ]),
     "integers are divided": (LONGS, lambda torch, x: [
         *(x.div(2, rounding_mode=mode) for mode in (None, "floor", "trunc")),

@@ -103,7 +103,7 @@ class _Rewriter:
             for at, old in enumerate(graph.outputs)
         ]
 
-    def _unbound(self, trees: Tree) -> Tree:
+    def _unbound(self, trees: Sequence[Tree[Value]]) -> tuple[Tree[None], ...]:
         """The layout of the inputs that are left."""
         bound = self.plan.bound.keys()
         left = (tree for tree in trees if tree == () or not bound >= set(flatten(tree)))

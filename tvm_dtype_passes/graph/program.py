@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -23,17 +23,17 @@ OUTPUT_NAMES, CONVERTED_WEIGHTS, PRECISION = "output_names", "converted_weights"
 INPUT_RANGES, NARROWED = "input_ranges", "dtype_narrowed"
 OBJECT = "object"  # the dtype of a value that is no tensor, or whose type is unknown
 
-Tree: TypeAlias = Any  # a leaf, or a tuple of trees
-
+Leaf = TypeVar("Leaf")
+Tree: TypeAlias = Leaf | tuple["Tree[Leaf]", ...]
 
 BUILDING: ContextVar[Any] = ContextVar("builder")  # the `Builder` that takes new nodes
 
 
-def flatten(tree: Tree) -> list[Any]:
+def flatten(tree: Tree[object]) -> list[Any]:
     return [leaf for part in tree for leaf in flatten(part)] if isinstance(tree, tuple) else [tree]
 
 
-def nest(tree: Tree, leaves: Iterable[Any], group: Callable[[Any], Any] = tuple) -> Tree:
+def nest(tree: Tree[object], leaves: Iterable[Any], group: Callable[[Any], Any] = tuple) -> Any:
     """Arrange `leaves` as the leaves of `tree` are."""
     leaves = iter(leaves)
     if isinstance(tree, tuple):
@@ -223,8 +223,8 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
-    input_layout: Tree = None
-    output_layout: Tree = None
+    input_layout: tuple[Tree[None], ...] = ()
+    output_layout: Tree[None] = None
     origin: Any = None  # the function that this was read from
     is_public: bool = False
     attributes: dict[str, Any] = field(default_factory=dict)  # those of the function that are ours
@@ -238,7 +238,7 @@ class Graph:
         return [value for value in self.inputs if not value.load]
 
     def __post_init__(self) -> None:
-        if self.input_layout is None:
+        if not self.input_layout:
             self.input_layout = (None,) * len(self.inputs)
         if self.output_layout is None and len(self.outputs) != 1:
             self.output_layout = (None,) * len(self.outputs)

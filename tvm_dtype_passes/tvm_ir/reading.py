@@ -37,12 +37,15 @@ class Literal:
     meaning: Any
 
 
+Argument: TypeAlias = Tree[Value | Literal]
+
+
 class Origin(NamedTuple):
     """A call as the user wrote it. Its arguments are tuples, literals, and None for a tensor."""
 
     expr: Any
-    arguments: Tree
-    results: Tree
+    arguments: tuple[Tree[Literal | None], ...]
+    results: Tree[None]
     dtypes: list[str]  # of its operands, then of its results
 
 
@@ -52,7 +55,7 @@ class Call:
     and the node is then written from its neutral form. It notes what the row has `seen`."""
 
     name: str
-    arguments: Tree
+    arguments: tuple[Argument, ...]
     attrs: Attrs
     results: list[Value]
     marks: int = 0
@@ -63,7 +66,7 @@ class Call:
     def __getitem__(self, key: str | int) -> Any:
         """An attribute by name, or what an argument means by position."""
         self.ignore(key)
-        return self.attrs[key] if isinstance(key, str) else _meaning(self.arguments[key])
+        return self.attrs[key] if isinstance(key, str) else meaning_of(self.arguments[key])
 
     def get(self, key: str, default: Any = None) -> Any:
         """An attribute that only one IR, or only some ops of a row, have."""
@@ -122,15 +125,15 @@ class Tensors:
         return self._values.setdefault((array.ctypes.data, value.dtype, value.shape), value)
 
 
-def _meaning(argument: Tree) -> Any:
+def meaning_of(argument: Argument) -> Any:
     if isinstance(argument, tuple):
-        return tuple(map(_meaning, argument))
+        return tuple(map(meaning_of, argument))
     return argument.meaning if isinstance(argument, Literal) else argument
 
 
-def tuple_item(tree: Tree, expr: Any) -> Tree:
+def tuple_item(parts: Any, expr: Any) -> Any:
     """The part of a tuple that a `TupleGetItem` takes, under the name that it gives it."""
-    item = tree[expr.index]
+    item = parts[expr.index]
     if isinstance(item, Value) and item.producer:
         item.name = name_in(expr) or item.name
     return item
@@ -161,7 +164,7 @@ def only_if(condition: object) -> None:
         raise NotImplementedError
 
 
-def layout_of(tree: Tree) -> Tree:
+def layout_of(tree: Argument) -> Any:
     """The tree with None in the place of each tensor."""
     if isinstance(tree, tuple):
         return tuple(map(layout_of, tree))
@@ -169,7 +172,7 @@ def layout_of(tree: Tree) -> Tree:
 
 
 def read_call(
-    call: Call, rows: dict[str, OpReader], ir: str, expr: Any, results: Tree, **flags: bool
+    call: Call, rows: dict[str, OpReader], ir: str, expr: Any, results: Tree[Value], **flags: bool
 ) -> None:
     """Add the node for `call`, whose native form is `expr`."""
     values, call.marks = [*call.operands, *call.results], marks_on(expr)

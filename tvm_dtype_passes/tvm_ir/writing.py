@@ -50,7 +50,7 @@ def tensor_of(value: Value) -> Any:
     return value.origin
 
 
-def parameters(graph: Graph) -> Iterator[tuple[str, Tree]]:
+def parameters(graph: Graph) -> Iterator[tuple[str, Tree[Value]]]:
     """Each parameter's name and values. The parts of a tuple `x` are called `x.0`, `x.1`."""
     for tree in nest(graph.input_layout, graph.inputs):
         first = flatten(tree)[0]
@@ -58,7 +58,7 @@ def parameters(graph: Graph) -> Iterator[tuple[str, Tree]]:
 
 
 def arguments(
-    layout: Tree, operands: Sequence[Expr], make_tuple: Callable[..., Expr]
+    layout: Sequence[Tree[object]], operands: Sequence[Expr], make_tuple: Callable[..., Expr]
 ) -> list[Expr]:
     """A call's arguments: the operands in the places that its layout leaves for tensors."""
     rest = iter(operands)
@@ -66,7 +66,7 @@ def arguments(
     return [nest(part, leaves, make_tuple) for part in layout]
 
 
-def paths(layout: Tree) -> list[tuple[int, ...]]:
+def paths(layout: Tree[object]) -> list[tuple[int, ...]]:
     """The indices that lead to each leaf."""
     if not isinstance(layout, tuple):
         return [()]

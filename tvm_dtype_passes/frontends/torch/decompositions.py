@@ -94,6 +94,7 @@ _by_reference(
     aten.leaky_relu.default,
     aten.native_layer_norm.default,
 )
+_by_reference(lambda x: not x.is_floating_point(), aten.isinf.default, aten.isnan.default)
 _by_reference(lambda *_: True, aten.copysign.Tensor, aten.copysign.Scalar)
 # The exporter rounds these between their steps.
 _by_reference(lambda *_: True, aten.native_group_norm.default, aten.linalg_vector_norm.default)
@@ -244,11 +245,6 @@ def _addbmm(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
 def _sign(x: Tensor) -> Any:
     """PyTorch's sign of NaN is 0, and ONNX's is NaN."""
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
-
-
-@_decomposes(aten.isinf.default, aten.isnan.default)
-def _is_special(x: Tensor) -> Any:
-    return NotImplemented if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
 
 
 @_decomposes(aten.ceil.default, aten.floor.default, aten.round.default, aten.trunc.default)

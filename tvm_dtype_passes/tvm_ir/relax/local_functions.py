@@ -9,8 +9,8 @@ import tvm
 from tvm import relax
 
 from ...graph import dims
-from ...graph.program import Tree, Value, flatten
-from ..reading import Literal, is_ordinary
+from ...graph.program import Value, flatten
+from ..reading import Argument, Literal, is_ordinary
 from .sizes import Sizes
 
 
@@ -27,7 +27,7 @@ class LocalFunctions(dict[Any, Lifted]):
         self._taken = {variable.name_hint for variable in module.get_global_vars()}
         self._sizes = sizes
 
-    def define(self, binding: Any, bound: dict[Any, Tree]) -> bool:
+    def define(self, binding: Any, bound: dict[Any, Argument]) -> bool:
         """Note the function that `binding` names, if it does. `bound` has the variables so far."""
         variable, function = binding.var, binding.value
         if function in self:
@@ -41,7 +41,7 @@ class LocalFunctions(dict[Any, Lifted]):
             self[variable] = Lifted(name, function.without_attr("global_symbol"), captured)
         return variable in self
 
-    def _captures(self, function: Any, bound: dict[Any, Tree]) -> list[Any]:
+    def _captures(self, function: Any, bound: dict[Any, Argument]) -> list[Any]:
         free: dict[Any, None] = {}
         for found in relax.analysis.free_vars(function):
             if found in self:
@@ -60,6 +60,6 @@ class LocalFunctions(dict[Any, Lifted]):
         return captured
 
 
-def _is_fixed(tree: Tree) -> bool:
+def _is_fixed(tree: Argument) -> bool:
     """Whether any function can use it without being passed it."""
     return all(isinstance(leaf, Literal) or leaf.constant is not None for leaf in flatten(tree))

@@ -13,7 +13,7 @@ from ...graph.program import OBJECT, Graph, Node, Program, Source, Tree, Value, 
 from ...graph.signatures import Trait
 from .. import reading, version
 from ..attributes import give_names, read_attributes
-from ..reading import Attrs, Call, Literal, Origin, Tensors, layout_of, plain, read_call
+from ..reading import Argument, Attrs, Call, Literal, Origin, Tensors, layout_of, plain, read_call
 from ..spans import name_in
 from .kv_cache import name_cache_ops
 from .local_functions import LocalFunctions
@@ -62,7 +62,7 @@ class _Reader:
         self.sizes, self.functions = source.sizes, functions
         self.local = LocalFunctions(source.module, source.sizes)
         self.lifted: dict[str, Graph] = {}
-        self.bound: dict[Any, Tree] = {}
+        self.bound: dict[Any, Argument] = {}
         self.constants = Tensors()
 
     def function(self, function: Any, captured: Sequence[Any] = ()) -> Graph:
@@ -72,7 +72,7 @@ class _Reader:
         layouts = layout_of(inputs), layout_of(outputs)
         return Graph(flatten(inputs), builder.nodes, flatten(outputs), *layouts, origin=function)
 
-    def _parameter(self, variable: Any) -> Tree:
+    def _parameter(self, variable: Any) -> Tree[Value]:
         self.bound[variable] = tree = self._values(variable.ty, str(variable.name))
         if isinstance(tree, Value):
             tree.origin = variable
@@ -80,7 +80,7 @@ class _Reader:
                 self._bind(tree, variable.ty)
         return tree
 
-    def _values(self, ty: Any, name: str) -> Tree:
+    def _values(self, ty: Any, name: str) -> Tree[Value]:
         """New values of a type."""
         if isinstance(ty, tvm.ir.TupleType):
             return tuple(self._values(part, f"{name}.{i}") for i, part in enumerate(ty.fields))
@@ -93,7 +93,7 @@ class _Reader:
         shape = (dims.fresh() if (dim := self.sizes.read(x)) is None else dim for x in known)
         return Value(str(ty.dtype), tuple(shape), name)
 
-    def _body(self, body: Any) -> Tree:
+    def _body(self, body: Any) -> Argument:
         for block in body.blocks:
             for binding in block.bindings:
                 in_dataflow = isinstance(block, relax.DataflowBlock)
@@ -101,30 +101,30 @@ class _Reader:
                     self.bound[binding.var] = self._binding(binding, in_dataflow)
         return self._atom(body.body)
 
-    def _binding(self, binding: Any, in_dataflow: bool) -> Tree:
+    def _binding(self, binding: Any, in_dataflow: bool) -> Argument:
         expr, ty = binding.value, binding.var.ty
         name = (not isinstance(expr, relax.Var) and name_in(expr)) or str(binding.var.name)
         if isinstance(binding, relax.MatchCast) and _is_requirement(self.bound.get(expr), ty):
             with coming_from(Source("match_cast", name)), checking_shapes():
-                (excess,) = self._atom(expr).meaning
+                (excess,) = reading.meaning_of(self._atom(expr))
                 shape_constraints.at_most(excess or 0, 0, "its sizes are off by {}", excess)
             return self._atom(expr)
         if isinstance(binding, relax.MatchCast):
             return self._match(self._tensors(self._expr(expr, expr.ty, name)), ty, name)
         found = self._expr(expr, ty, name)
-        is_alias = isinstance(expr, relax.Var) and isinstance(found, Value)
-        if is_alias and not in_dataflow and _may_need_a_barrier(found):
+        is_alias = isinstance(expr, relax.Var) and not in_dataflow
+        if is_alias and isinstance(found, Value) and _may_need_a_barrier(found):
             return op.barrier(found)
         return found
 
-    def _expr(self, expr: Any, ty: Any, name: str) -> Tree:
+    def _expr(self, expr: Any, ty: Any, name: str) -> Argument:
         if isinstance(expr, relax.Call):
             return self._call(expr, self._values(ty, name))
         if isinstance(expr, relax.If):
             return self._if(expr, self._values(ty, name))
         return self._atom(expr)
 
-    def _atom(self, expr: Any) -> Tree:
+    def _atom(self, expr: Any) -> Argument:
         if isinstance(expr, relax.Var) and expr in self.bound:
             return self.bound[expr]
         if isinstance(expr, relax.Tuple):
@@ -147,19 +147,19 @@ class _Reader:
         meaning = expr.value if isinstance(expr, tirx.FloatImm) else self.sizes.read(expr)
         return Literal(expr, meaning)
 
-    def _tensors(self, tree: Tree) -> Tree:
+    def _tensors(self, tree: Argument) -> Tree[Value]:
         """The tree with a value for each literal, where nothing else will do."""
         if isinstance(tree, tuple):
             return tuple(map(self._tensors, tree))
         if isinstance(tree, Literal):
-            value = self._values(tree.expr.ty, "")
+            (value,) = flatten(self._values(tree.expr.ty, ""))
             origin = Origin(tree.expr, (), None, [value.dtype])
             name = "size" if isinstance(tree.expr, relax.ShapeExpr) else "relax.literal"
             append(Node(name, [], [value], {"dim": tree.meaning}, origin=origin, pinned=True))
             return value
         return tree
 
-    def _match(self, tree: Tree, ty: Any, name: str) -> Tree:
+    def _match(self, tree: Tree[Value], ty: Any, name: str) -> Tree[Value]:
         if isinstance(tree, tuple):
             return tuple(self._match(part, field, name) for part, field in zip(tree, ty.fields))
         if isinstance(ty, relax.ShapeType):
@@ -177,17 +177,17 @@ class _Reader:
         symbols = tuple(dim if dims.is_symbol(dim) else dims.fresh() for dim in found)
         return op.bind(shape, symbols=symbols)
 
-    def _if(self, expr: Any, results: Tree) -> Tree:
+    def _if(self, expr: Any, results: Tree[Value]) -> Tree[Value]:
         condition, regions = self._tensors(self._atom(expr.cond)), []
         for arm in expr.true_branch, expr.false_branch:
             with Builder(branch=True) as builder:
                 outputs = flatten(self._tensors(self._body(arm)))
             regions.append(Graph([], builder.nodes, outputs))
         pure = all(node.pure for region in regions for node in region.nodes)
-        append(Node("if", [condition], flatten(results), regions=regions, pure=pure))
+        append(Node("if", flatten(condition), flatten(results), regions=regions, pure=pure))
         return results
 
-    def _call(self, expr: Any, results: Tree) -> Tree:
+    def _call(self, expr: Any, results: Tree[Value]) -> Tree[Value]:
         callee, arguments = expr.op, tuple(map(self._atom, expr.args))
         if isinstance(callee, tvm.ir.Op):
             arguments = tuple(map(self._with_known_sizes, expr.args, arguments))
@@ -212,7 +212,7 @@ class _Reader:
         read_call(call, READERS, "relax", expr, results, pinned=pinned, pure=pure)
         return results
 
-    def _with_known_sizes(self, expr: Any, argument: Tree) -> Tree:
+    def _with_known_sizes(self, expr: Any, argument: Argument) -> Argument:
         """Read a variable that holds a shape as that shape, if its type gives every size."""
         if isinstance(expr, relax.Var) and isinstance(expr.ty, relax.ShapeType):
             sizes = expr.ty.values
@@ -220,14 +220,14 @@ class _Reader:
                 return self._atom(relax.ShapeExpr(sizes))
         return argument
 
-    def _call_local(self, callee: Any, arguments: Tree, results: Tree) -> Tree:
+    def _call_local(self, callee: Any, arguments: Argument, results: Tree[Value]) -> Tree[Value]:
         name, function, captured = self.local[callee]
         if name not in self.lifted:
             self.lifted[name] = Graph([], [], [])  # so that a recursion does not read it again
             outer, self.bound = self.bound, dict(self.bound)
             self.lifted[name] = self.function(function, captured)
             self.bound = outer
-        inputs = flatten(self._tensors((*arguments, *map(self._atom, captured))))
+        inputs = flatten(self._tensors((arguments, *map(self._atom, captured))))
         append(Node("call", inputs, flatten(results), {"function": name}, pure=function.is_pure))
         return results
 

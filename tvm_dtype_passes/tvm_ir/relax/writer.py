@@ -93,14 +93,14 @@ class _Writer:
             function = function.with_attr("global_symbol", self.name)
         return with_attributes(with_weights(function, self.graph), self.program, self.name)
 
-    def _body(self, graph: Graph, layout: Tree) -> Expr:
+    def _body(self, graph: Graph, layout: Tree[None]) -> Expr:
         for node in graph.nodes:
             with blaming(node):
                 self._node(node)
         self.blocks.in_dataflow = False
         return self.blocks.finish(nest(layout, map(self._operand, graph.outputs), relax.Tuple))
 
-    def _branch(self, region: Graph, layout: Tree) -> Expr:
+    def _branch(self, region: Graph, layout: Tree[None]) -> Expr:
         outer, self.blocks = self.blocks, Blocks(self.blocks.builder)
         body = self._body(region, layout)
         if has_intermediates(region):
@@ -136,7 +136,7 @@ class _Writer:
             self.blocks.bind(shape, node.described, relax.ShapeType([0]))
             return
         operands = list(map(self._operand, node.inputs))
-        layout: Tree = None if len(node.outputs) == 1 else (None,) * len(node.outputs)
+        layout: Tree[None] = None if len(node.outputs) == 1 else (None,) * len(node.outputs)
         if node.origin:
             expr, layout = _original_call(node, operands), node.origin.results
         elif node.op == "if":
@@ -166,7 +166,7 @@ class _Writer:
             sizes = self.blocks.bind(relax.op.tensor_to_shape(sizes), "shape")
         self.blocks.bind(sizes, "shape", relax.ShapeType(list(map(self.sizes.write, symbols))))
 
-    def _unpack(self, expr: Expr, tree: Tree) -> None:
+    def _unpack(self, expr: Expr, tree: Tree[Value]) -> None:
         """Bind the values of `tree` to the parts of `expr`."""
         if isinstance(tree, Value):
             self.exprs[tree] = self._variable(expr, tree)
@@ -196,7 +196,7 @@ class _Writer:
             return False
         return tuple(map(self.sizes.read, ty.shape.values)) == value.shape and ty.dtype is not None
 
-    def _type(self, tree: Tree, known: set[dims.Symbol] | None = None) -> Any:
+    def _type(self, tree: Tree[Value], known: set[dims.Symbol] | None = None) -> Any:
         """The type of some values. A shape is left out if it has symbols that are not `known`."""
         if isinstance(tree, tuple):
             return tvm.ir.TupleType([self._type(part, known) for part in tree])

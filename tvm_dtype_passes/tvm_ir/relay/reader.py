@@ -55,7 +55,7 @@ def fields(attrs: Any) -> Attrs:
     return {str(info.name): getattr(attrs, info.name) for info in infos}
 
 
-def _values(ty: Any, name: str) -> Tree:
+def _values(ty: Any, name: str) -> Tree[Value]:
     """New values of a type."""
     if isinstance(ty, relay.TupleType):
         return tuple(_values(part, name and f"{name}.{i}") for i, part in enumerate(ty.fields))
@@ -65,7 +65,7 @@ def _values(ty: Any, name: str) -> Tree:
     return Value(str(ty.dtype), tuple(shape), name)
 
 
-def _like(tree: Tree) -> Tree:
+def _like(tree: Tree[Value]) -> Tree[Value]:
     """New values with the types of others, where Relay would know them."""
     shapes = [[d if isinstance(d, int) else dims.fresh() for d in v.shape] for v in flatten(tree)]
     return nest(tree, (Value(v.dtype, tuple(shape)) for v, shape in zip(flatten(tree), shapes)))
@@ -102,7 +102,7 @@ class _FunctionReader:
         layouts = layout_of(inputs), layout_of(outputs)
         self.graph = Graph(flatten(inputs), builder.nodes, flatten(outputs), *layouts, function)
 
-    def _parameter(self, variable: Any, function: Any) -> Tree:
+    def _parameter(self, variable: Any, function: Any) -> Tree[Value]:
         ty = variable.checked_type if self.reader.typed else variable.type_annotation
         if ty is None:
             raise Error(f"the parameter {variable.name_hint!r} needs a type annotation")
@@ -116,13 +116,13 @@ class _FunctionReader:
                 )
         return tree
 
-    def _scope(self, scope: Scope, result: Any) -> Tree:
+    def _scope(self, scope: Scope, result: Any) -> Tree[Value]:
         for expr in self.schedule.get(scope, ()):
             if expr not in self.read:
                 self.read[expr] = self._expr(expr, scope)
         return self.read[result]
 
-    def _expr(self, expr: Any, scope: Scope) -> Tree:
+    def _expr(self, expr: Any, scope: Scope) -> Tree[Value]:
         if isinstance(expr, relay.Call):
             return self._call(expr)
         if isinstance(expr, relay.Constant):
@@ -141,17 +141,17 @@ class _FunctionReader:
             return self.read[self.lets[expr]]
         raise Error(f"a Relay {type(expr).__name__} in the place of a tensor is not supported")
 
-    def _if(self, expr: Any, scope: Scope) -> Tree:
+    def _if(self, expr: Any, scope: Scope) -> Tree[Value]:
         regions = []
         for taken, arm in (True, expr.true_branch), (False, expr.false_branch):
             with Builder(branch=True) as builder:
                 outputs = self._scope((*scope, (expr, taken)), arm)
             regions.append(Graph([], builder.nodes, flatten(outputs)))
         results = _values(expr.checked_type, name_in(expr)) if self.reader.typed else _like(outputs)
-        append(Node("if", [self.read[expr.cond]], flatten(results), regions=regions))
+        append(Node("if", flatten(self.read[expr.cond]), flatten(results), regions=regions))
         return results
 
-    def _call(self, expr: Any) -> Tree:
+    def _call(self, expr: Any) -> Tree[Value]:
         arguments = tuple(self.read[argument] for argument in expr.args)
         is_global = isinstance(expr.op, relay.GlobalVar)
         if isinstance(expr.op, tvm.ir.Op):
@@ -175,8 +175,8 @@ class _FunctionReader:
         return results
 
     def _invoke(
-        self, expr: Any, name: str, function: Any, captured: list[Any], arguments: Tree
-    ) -> Tree:
+        self, expr: Any, name: str, function: Any, captured: list[Any], arguments: Tree[Value]
+    ) -> Tree[Value]:
         name = self.reader.function(name, function, captured, self.lets)
         if self.reader.typed or function.ret_type is not None:
             ty = expr.checked_type if self.reader.typed else function.ret_type
@@ -185,11 +185,11 @@ class _FunctionReader:
             results = _like(nest(callee.output_layout, callee.outputs))
         else:
             raise Error(f"the recursive function {name!r} needs a return type")
-        inputs = flatten((*arguments, *(self.read[variable] for variable in captured)))
+        inputs = flatten((arguments, *(self.read[variable] for variable in captured)))
         append(Node("call", inputs, flatten(results), {"function": name}))
         return results
 
-    def _inferred_type(self, expr: Any, name: str, arguments: Tree) -> Any:
+    def _inferred_type(self, expr: Any, name: str, arguments: tuple[Tree[Value], ...]) -> Any:
         """The type of a call in an ill-typed module, if its constants followed its data."""
         operands = flatten(arguments)
 

@@ -42,7 +42,7 @@ def _with_dim_names(function: Any, graph: Graph) -> Any:
     return function.with_attr(DIM_NAMES, names) if names else function
 
 
-def _type(tree: Tree) -> Any:
+def _type(tree: Tree[Value]) -> Any:
     return nest(tree, (tensor_type(v.dtype, v.shape) for v in flatten(tree)), relay.TupleType)
 
 
@@ -96,7 +96,7 @@ class _Writer:
             body = relay.Let(passed, self.exprs[node.output], body)
         return body
 
-    def _if(self, node: Node, condition: Expr, layout: Tree) -> Expr:
+    def _if(self, node: Node, condition: Expr, layout: Tree[None]) -> Expr:
         def as_result(expr: Expr, value: Value, result: Value) -> Expr:
             if all(m == n or not isinstance(m, int) for m, n in zip(value.shape, result.shape)):
                 return expr
@@ -118,7 +118,7 @@ class _Writer:
 
     def _node(self, node: Node) -> None:
         operands = [self._expr(value) for value in node.inputs]
-        layout: Tree = None if len(node.outputs) == 1 else (None,) * len(node.outputs)
+        layout: Tree[None] = None if len(node.outputs) == 1 else (None,) * len(node.outputs)
         if node.origin:
             expr, layout = _original_call(node, operands), node.origin.results
         elif node.op == "if":
@@ -136,7 +136,7 @@ class _Writer:
             expr = relay.Call(expr.op, expr.args, expr.attrs, span=span(node.output))
         self._unpack(expr, nest(layout, node.outputs))
 
-    def _unpack(self, expr: Expr, tree: Tree) -> None:
+    def _unpack(self, expr: Expr, tree: Tree[Value]) -> None:
         """Bind the values of `tree` to the parts of `expr`."""
         for value, path in zip(flatten(tree), paths(tree)):
             part = expr
