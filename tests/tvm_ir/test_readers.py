@@ -91,6 +91,20 @@ def test_a_depthwise_multiplier_with_a_symbolic_batch():
     assert_close(model.run({"x": X}).values(), want, atol=1e-5)  # terms cancel
 
 
+@pytest.mark.relay
+def test_channels_last_and_ceil_mode_with_a_symbolic_batch():
+    weights = w(2, 2, X.shape[-1], 4)
+
+    def network(x):
+        y = ops.nn.conv2d(x, weights, data_layout="NHWC", kernel_layout="HWIO")
+        return ops.nn.avg_pool2d(y, (2, 2), (2, 2), layout="NHWC", ceil_mode=True)
+
+    x = ops.var("x", shape=(ops.Any(), *X.shape[1:]))
+    model = dp.compile(tvm.IRModule.from_expr(network(x)))
+    want = run_stock(build(network, x=X), X)
+    assert_close(model.run({"x": X}).values(), want, atol=1e-5)  # terms cancel
+
+
 def test_no_ordinary_call_is_opaque():
     feeds = operands("float32")
     calls = {name: call for name, call in CALLS.items() if name in tvm_ir.READERS}
