@@ -14,7 +14,8 @@ import tvm_dtype_passes as dp
 from tvm_dtype_passes import dtypes, tvm_ir
 from tvm_dtype_passes.analysis.intervals import Interval
 from tvm_dtype_passes.analysis.patterns import find_patterns
-from tvm_dtype_passes.analysis.propagation import propagate
+from tvm_dtype_passes.analysis.propagation import Propagation
+from tvm_dtype_passes.formats import LEGALIZING
 from tvm_dtype_passes.graph.signatures import Trait
 from tvm_dtype_passes.reference.interpreter import Interpreter
 
@@ -163,7 +164,9 @@ def test_every_value_lies_in_its_interval(data, ends, recipe):
     feeds = data.draw(feeds_within(*ends))
     with warnings.catch_warnings(action="ignore", category=dp.RangeWarning):
         program, tensors = computed(dp.FixDtypes()(module_of(recipe, feeds)), feeds)
-    bounds = propagate(program, dict.fromkeys(program.main.inputs, Interval(*ends)))
+    bounds = Propagation(program, LEGALIZING, []).bounds(
+        dict.fromkeys(program.main.inputs, Interval(*ends))
+    )
     for value, array in tensors.items():
         if np.isinf(array).any() and not bounds[value].peak < 1e38:
             break  # the source itself has overflowed, and what follows means nothing
@@ -223,7 +226,9 @@ def test_the_default_plan_is_as_near_as_bfloat16(ranged, graphs):
         narrowed.append("float16" in {v.dtype for v in after.values() if v.constant is None})
 
         # Stated ranges say how large the output is meant to be, and so what is small beside it.
-        bound = propagate(before, dict.fromkeys(before.main.inputs, Interval(*ends)))
+        bound = Propagation(before, LEGALIZING, []).bounds(
+            dict.fromkeys(before.main.inputs, Interval(*ends))
+        )
         negligible = 2.0**-14 * min(bound[before.main.outputs[0]].peak, 1) * ranged
         for exponent in -30, -20, -9, -6, -3, 0, 2, 5, 15, 30:
             scales = 10.0**exponent, 10.0 ** rng.choice([exponent, 0])

@@ -44,7 +44,7 @@ def widened_for(
     harm_of: Callable[[set[Value]], float],
     error_of: Callable[[Widened], float],
 ) -> tuple[Widened, float]:
-    """The tensors to keep float32, and the error that is left.
+    """Find the tensors to keep float32, and the error that is left.
 
     sizes: of the tensors that the plan rounds.
     harm_of: the error if only some of them round.
@@ -87,7 +87,7 @@ def widened_for(
 
 
 def _shares(sizes: Mapping[Value, int]) -> dict[Value, float]:
-    """Weights count as much as activations in all, since a sample says nothing of batch sizes."""
+    # Weights count as much as activations in all, since a sample says nothing of batch sizes.
     totals = {x: sum(n for v, n in sizes.items() if v.is_known == x) for x in (True, False)}
     return {value: max(size, 1) / max(totals[value.is_known], 1) for value, size in sizes.items()}
 

@@ -33,7 +33,7 @@ def find_caches(program: Program) -> list[Cache]:
 
 
 def aliases(program: Program) -> Iterator[tuple[Value, Value]]:
-    """Pairs of inputs and outputs that must have one dtype."""
+    """Pair the inputs and outputs that must have one dtype."""
     first: dict[str, Value] = {}
     yield from ((value, first.setdefault(value.name, value)) for value in program.inputs())
     yield from itertools.pairwise(itertools.chain(*_in_cache_objects(list(program.walk()))))
@@ -42,7 +42,7 @@ def aliases(program: Program) -> Iterator[tuple[Value, Value]]:
 
 
 def _in_cache_objects(nodes: list[Node]) -> Cache:
-    """What comes out of, and what goes into, the caches that the module holds as objects."""
+    """Find what comes out of, and what goes into, the caches that the module holds as objects."""
     nodes = [node for node in nodes if node.has(Trait.CACHE)]
     sides = (v for n in nodes for v in n.outputs), (v for n in nodes for v in n.inputs)
     return Cache(*([value for value in side if value.is_float] for side in sides))

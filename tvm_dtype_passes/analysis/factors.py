@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import dtypes
 from ..formats import FLOAT16
-from .magnitudes import pieces, survives_underflow
+from .magnitudes import placed_pieces, survives_underflow
 
 
 class Factors(NamedTuple):
@@ -53,9 +53,7 @@ def find_factors(weight: np.ndarray) -> Factors | None:
 
 
 def _divided(weight: np.ndarray, *factors: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    rows = slice(0, 0)
-    for piece in pieces(weight):
-        rows = slice(rows.stop, rows.stop + len(piece))
+    for rows, piece in placed_pieces(weight):
         for factor in factors:
             piece = piece / (factor[rows] if len(factor) > 1 else factor)
         yield rows, piece

@@ -58,13 +58,6 @@ class Facts(NamedTuple):
     weighting: Weighting | None = None
 
 
-class Analysis(NamedTuple):
-    """Each tensor's facts, and the caches proved to fit if they hold what the model gave."""
-
-    facts: dict[Value, Facts]
-    caches: list[Cache]
-
-
 @gc_paused()
 def analyse(
     program: Program,
@@ -73,8 +66,11 @@ def analyse(
     observed: Observations,
     trusts_samples: bool,
     kept: Collection[Value] = (),
-) -> Analysis:
-    """Run every analysis. The `kept` inputs keep their dtypes, and so are taken for no caches."""
+) -> tuple[dict[Value, Facts], list[Cache]]:
+    """Find each tensor's facts, and the caches that fit if they hold what the model gave.
+
+    kept: the inputs that keep their dtypes, and so are taken for no caches.
+    """
     patterns = find_patterns(program)
     view, hidden = collapsed(program, patterns)
     propagation = Propagation(program, narrowing, patterns)
@@ -109,13 +105,13 @@ def analyse(
         return Facts(bound, allowed[value], seen, size, *found)
 
     floats = (value for value in program.values() if value.is_float)
-    return Analysis({value: facts_of(value) for value in floats}, caches)
+    return {value: facts_of(value) for value in floats}, caches
 
 
 def _with_caches(
     propagation: Propagation, ranges: Mapping[Value, Interval], caches: list[Cache]
 ) -> tuple[dict[Value, Interval], list[Cache]]:
-    """Bounds by induction: if each cache is within its bound, so is what the model adds to it."""
+    """Bound by induction: if each cache is within its bound, so is what the model adds to it."""
     largest, rounds = propagation.narrowing.target.largest, 0
     assumed: dict[Value, Interval] = {}
     while True:
@@ -138,7 +134,7 @@ def _gain(relations: Relations, product: Node, is_signed: bool) -> float:
 
 
 def merged(parts: Sequence[Facts]) -> Facts:
-    """What is known of a tensor that stands for all of these."""
+    """Combine the facts of several tensors, for one that stands for them all."""
     if len(parts) == 1:
         return parts[0]
     observed = [part.observed for part in parts if part.observed]

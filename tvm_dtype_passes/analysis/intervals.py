@@ -77,7 +77,7 @@ def square(x: Interval) -> Interval:
 
 
 def total(x: Interval, count: dims.Dim) -> Interval:
-    """A sum of `count` terms, with what float32 can lose on the way."""
+    """Bound a sum of `count` terms, with what float32 can lose on the way."""
     if not isinstance(count, int):
         return multiply(x, Interval(0, math.inf))
     error = count * 2.0**-24
@@ -90,7 +90,7 @@ def _monotone(node: Node, x: Interval) -> Interval:
 
 
 def _gated(dip: float) -> Rule:
-    """`x` times a gate between 0 and 1, which never goes below `dip`."""
+    """Make the rule for `x` times a gate between 0 and 1, which never goes below `dip`."""
     return lambda node, x: Interval(max(min(x.low, 0), dip), max(x.high, 0))
 
 
@@ -128,7 +128,7 @@ def _moved(node: Node, *operands: Interval) -> Interval:
 
 
 def _shuffled(node: Node, x: Interval, *_: Interval) -> Interval:
-    """A layout may pad its blocks."""
+    # A layout may pad its blocks.
     return ANYTHING if node.attrs.get("pad_value") is not None else hull(x, ZERO)
 
 
@@ -157,7 +157,7 @@ def _extreme(node: Node, x: Interval) -> Interval:
 
 
 def _max_pool(node: Node, x: Interval) -> Interval:
-    """A window that sees only padding gives the lowest value."""
+    # A window that sees only padding gives the lowest value.
     attrs = node.attrs
     reaches = any(max(pads) >= size for pads, size in zip(attrs["padding"], attrs["window"]))
     exotic = max(attrs["dilation"]) > 1 or attrs["overhang"]
@@ -184,7 +184,7 @@ def _affine(node: Node, x: Interval, gamma: Interval, beta: Interval | None) -> 
 
 
 def normalized_length(node: Node) -> float:
-    """The most that the root of the sum of squares can be, over the elements of one norm."""
+    """Bound the root of the sum of squares, over the elements of one norm."""
     count, groups = count_of(node), node.attrs["groups"]
     if groups:
         count = dims.normal(count * node.inputs[0].shape[node.attrs["along"][0]] // groups)
@@ -215,19 +215,15 @@ def _arange(node: Node) -> Interval:
 
 
 def _resize(node: Node, x: Interval, *_: Interval) -> Interval:
-    """A cubic's weights add up to less than 2 in magnitude, along each of three axes."""
+    # A cubic's weights add up to less than 2 in magnitude, along each of three axes.
     return around_zero(8 * x.peak) if "cubic" in node.attrs["method"] else x
 
 
 def _interpolate(node: Node, x: Interval, *taps: Interval) -> Interval:
-    """Linear weights add up to 1, and none is negative."""
+    # Linear weights add up to 1, and none is negative.
     for weights, value in zip(taps[1::2], node.inputs[2::2]):
         x = x if node.attrs["method"] == "linear" else total(multiply(x, weights), value.shape[1])
     return x
-
-
-def _fixed(low: float, high: float) -> Rule:
-    return lambda node, *operands: Interval(low, high)
 
 
 RULES: dict[str, Rule] = {
@@ -235,8 +231,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(SHUFFLES, _shuffled),
     **dict.fromkeys(["adaptive_max_pool", "adaptive_avg_pool"], _moved),
     **dict.fromkeys(ops_with(Trait.MONOTONE), _monotone),
-    **dict.fromkeys(["sin", "cos"], _fixed(-1, 1)),
-    **dict.fromkeys(["softmax", "eye"], _fixed(0, 1)),
+    **dict.fromkeys(["sin", "cos"], lambda node, x: around_zero(1)),
+    **dict.fromkeys(["softmax", "eye"], lambda node, *_: Interval(0, 1)),
     **dict.fromkeys(["gelu", "gelu_tanh"], _gated(-0.171)),
     **dict.fromkeys(["add", "bias_add"], lambda node, a, b: add(a, b)),
     **dict.fromkeys(["divide", "floor_divide"], _divide),
@@ -286,7 +282,7 @@ def _batch_norm(node: Node, x: Interval, *statistics: Interval) -> list[Interval
 
 
 def bounds(node: Node, operands: list[Interval]) -> list[Interval]:
-    """An interval for each of the node's results."""
+    """Give an interval for each of the node's results."""
     if node.has(Trait.FRACTIONAL) and "float" not in node.output.dtype:
         return [ANYTHING] * len(node.outputs)  # as an integer, NaN may be any number
     if node.op == "batch_norm":

@@ -1,4 +1,4 @@
-"""Measures of an array, taken a piece at a time to save memory."""
+"""Measures an array, a piece at a time to save memory."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,12 +19,16 @@ class Magnitudes(NamedTuple):
 
 
 def pieces(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Runs of the array along its first axis, in a dtype that NumPy is quick in."""
+    return (piece for _, piece in placed_pieces(array))
+
+
+def placed_pieces(array: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Split an array into runs of rows, each with its place, in a dtype that NumPy is quick in."""
     array = np.atleast_1d(array)
     rows = max(_PIECE * len(array) // max(array.size, 1), 1)
     dtype = "float32" if array.dtype.name in (*dtypes.HALVES, "float32") else "float64"
     for start in range(0, len(array) if array.size else 0, rows):
-        yield dtypes.convert(array[start : start + rows], dtype)
+        yield slice(start, start + rows), dtypes.convert(array[start : start + rows], dtype)
 
 
 def measure(array: np.ndarray) -> Magnitudes:
@@ -42,7 +46,7 @@ def _extent(array: np.ndarray) -> Interval:
 
 
 def typical_size(array: np.ndarray) -> float:
-    """Twice the lower quartile of the magnitudes that are finite and not zero, or else 0.
+    """Give twice the lower quartile of the magnitudes that are finite and not zero, or else 0.
 
     Unlike a mean, it is not moved by masks and outliers.
     """
@@ -55,7 +59,7 @@ def typical_size(array: np.ndarray) -> float:
 
 
 def smallest_element(array: np.ndarray) -> float:
-    """The least magnitude that is not zero."""
+    """Find the least magnitude that is not zero."""
     sizes = map(np.abs, pieces(array))
     return min((float(x.min(initial=np.inf, where=x > 0)) for x in sizes), default=np.inf)
 
@@ -75,7 +79,7 @@ def is_held_by(dtype: str, array: np.ndarray) -> bool:
 
 
 def smallest_line(array: np.ndarray) -> float:
-    """The largest magnitude in the smallest row or column that is not all zero."""
+    """Find the largest magnitude in the smallest row or column that is not all zero."""
     rows, columns = [], np.zeros(1)
     for sizes in map(np.abs, pieces(array)):
         rows.append(sizes.reshape(len(sizes), -1).max(1))

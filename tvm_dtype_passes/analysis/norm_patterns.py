@@ -29,29 +29,35 @@ class Norm(NamedTuple):
     beta: Value | None = None
     floor: float = 0
 
+    def takes(self, vector: Value | None) -> bool:
+        """Whether a tensor has the shape of this norm's own weight or bias."""
+        sizes = tuple(size if axis in self.axes else 1 for axis, size in enumerate(self.x.shape))
+        return vector is not None and (1,) * (len(sizes) - vector.rank) + vector.shape == sizes
+
 
 def norm_ending_at(node: Node) -> Norm | None:
-    is_candidate = node.op in ("divide", "multiply", "add") and node.output.is_float
-    return (_as_a_ratio(node) or _as_tensorflow_writes_it(node)) if is_candidate else None
+    if node.op not in ("divide", "multiply", "add") or not node.output.is_float:
+        return None
+    return _as_tensorflow_writes_it(node) if node.op == "add" else _as_a_ratio(node)
 
 
 def _plain(value: Value) -> Value:
     """Look through the steps that only make a tensor ready to be broadcast."""
-    while (node := uncast(value).producer) and node.op == "broadcast_to":
+    while node := uncast(value).made_by("broadcast_to"):
         value = node.inputs[0]
     return uncast(value)
 
 
 def _operands(value: Value, *ops: str) -> Iterator[tuple[Value, ...]]:
     """Give the operands of the node that gave `value`, if it is one of `ops`, in each order."""
-    if (node := _plain(value).producer) and node.op in ops:
+    if node := _plain(value).made_by(*ops):
         yield (operands := tuple(map(_plain, node.inputs)))
         if node.op in ("add", "multiply", "maximum"):
             yield operands[::-1]
 
 
 def _base(value: Value, power: float) -> Value | None:
-    """What `value` is that power of."""
+    """Find the x of `x ** power`."""
     named = {2: "square", 0.5: "sqrt", -0.5: "rsqrt"}.get(power, "")
     found = [x for (x,) in _operands(value, named)]
     found += [x for x, p in _operands(value, "power") if p.number == power]
@@ -80,9 +86,9 @@ def _reduced(value: Value) -> _Reduced | None:
             if (number := other.number) and (found := _reduced(total)):
                 return found._replace(weight=found.weight * number**power)
     kept = value = _plain(value)
-    while (node := value.producer) and node.op in ("reshape", "expand_dims"):
+    while node := value.made_by("reshape", "expand_dims"):
         value = uncast(node.inputs[0])
-    if not node or node.op not in ("mean", "sum", "variance") or node.attrs.get("correction"):
+    if not (node := value.made_by("mean", "sum", "variance")) or node.attrs.get("correction"):
         return None
     x, axes = uncast(node.inputs[0]), node.attrs["axes"]
     count = dims.size(x.shape[axis] for axis in axes)
@@ -93,13 +99,13 @@ def _reduced(value: Value) -> _Reduced | None:
 
 
 def _are_alike(a: Sequence[dims.Dim], b: Sequence[dims.Dim]) -> bool:
-    """Relay does not say which of its symbolic sizes are the same."""
+    """Compare only the fixed sizes, since Relay does not say which symbolic ones are equal."""
     fixed = [[size if isinstance(size, int) else None for size in shape] for shape in (a, b)]
     return fixed[0] == fixed[1]
 
 
 def _uncentred(value: Value, axes: tuple[int, ...]) -> Value | None:
-    """The x of `x - mean(x)`."""
+    """Find the x of `x - mean(x)`."""
     return next((x for x, mean in _operands(value, "subtract") if _is_mean(mean, x, axes)), None)
 
 
@@ -111,7 +117,7 @@ def _is_mean(value: Value, x: Value, axes: tuple[int, ...]) -> bool:
 
 
 def _spread(value: Value, power: float) -> Norm | None:
-    """The norm whose divisor, or its inverse, `value` is. Its result is not known yet."""
+    """Match a norm by its divisor, or by the inverse of that. Its result is not known yet."""
     floor = 0.0
     if power < 0 and _base(value, power) is None and (root := _base(value, -1)) is not None:
         value, power = root, 0.5
@@ -136,7 +142,7 @@ def _spread(value: Value, power: float) -> Norm | None:
 
 
 def _less_a_number(value: Value, *ops: str) -> tuple[Value, float]:
-    """The `x` and `c` of `x + c` or `max(x, c)`, where `c` is not negative. Else `value` and 0."""
+    """Split `x + c` or `max(x, c)`, where `c` is not negative. Else give `value` and 0."""
     for x, other, *ceiling in _operands(value, *ops):
         is_open = all((limit.number or 0) >= _NO_CEILING for limit in ceiling)
         if (number := other.number) is not None and number >= 0 and is_open:
@@ -145,8 +151,6 @@ def _less_a_number(value: Value, *ops: str) -> tuple[Value, float]:
 
 
 def _as_a_ratio(node: Node) -> Norm | None:
-    if node.op not in ("divide", "multiply"):
-        return None
     for x, other in _operands(node.output, node.op):
         norm = _spread(other, 0.5 if node.op == "divide" else -0.5)
         is_its_own = norm and norm.x is (_uncentred(x, norm.axes) if norm.is_centred else x)
@@ -156,8 +160,8 @@ def _as_a_ratio(node: Node) -> Norm | None:
 
 
 def _as_tensorflow_writes_it(node: Node) -> Norm | None:
-    """x * k + (beta - mean * k), where k is the inverse of the divisor, perhaps times gamma."""
-    for scaled, shift in _operands(node.output, "add") if node.op == "add" else ():
+    """Match x * k + (beta - mean * k), where k is one over the divisor, perhaps times gamma."""
+    for scaled, shift in _operands(node.output, "add"):
         for x, k in _operands(scaled, "multiply"):
             for beta, offset in _operands(shift, "subtract"):
                 means = [mean for mean, same in _operands(offset, "multiply") if same is k]

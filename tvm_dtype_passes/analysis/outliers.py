@@ -18,7 +18,7 @@ _UNEVEN = 2.0**12  # times the largest weight in the smallest row
 
 
 def scale_obstacles(program: Program, sizes: Sizes) -> dict[Node, str]:
-    """The products whose first operand may have no run-time scale, each with the reason."""
+    """Find the products whose first operand may have no run-time scale, each with the reason."""
     nodes = list(program.walk())
     weighted = {n for n in nodes if n in sizes.column_lengths and n.inputs[0] in sizes.varying}
     batches = {value.shape[0] for value in program.inputs() if value.rank and not value.is_known}

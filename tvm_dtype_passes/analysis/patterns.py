@@ -38,21 +38,19 @@ class Pattern(NamedTuple):
 
 def find_patterns(program: Program) -> list[Pattern]:
     consumers, returned = program.consumers(), program.returned()
-    found: dict[Value, Pattern | None] = {}
+    found: dict[Value, Pattern] = {}
     for node in program.walk():
         if node.signature.scaling == (Scaling.SATURATES,):
-            pattern = _activation_around(node, consumers)
-        elif norm := node.outputs and norm_ending_at(node):
+            if pattern := _activation_around(node, consumers):
+                found[pattern.node.output] = pattern
+        elif norm := norm_ending_at(node):
             norm = _with_its_parameters(norm, consumers, returned)
-            pattern = Pattern(_as_one_node(norm), norm)
-        else:
-            continue
-        found |= {pattern.node.output: pattern} if pattern else {}
-    return list(filter(None, found.values()))
+            found[norm.result] = Pattern(_as_one_node(norm), norm)
+    return list(found.values())
 
 
 def collapsed(program: Program, patterns: list[Pattern]) -> tuple[Program, dict[Value, Pattern]]:
-    """A view in which each pattern is one node, and the tensors that it hides, with their patterns.
+    """Make a view in which each pattern is one node. Gives each hidden tensor's pattern too.
 
     The view shares its values with the program, and their `producer` stays the program's node.
     """
@@ -96,7 +94,6 @@ def _standing_for(outputs: list[Value], node: Node) -> Node:
 
 def _with_its_parameters(norm: Norm, consumers: Consumers, returned: set[Value]) -> Norm:
     """Extends a norm by the weight that it is multiplied by, and the bias that is then added."""
-    sizes = tuple(norm.x.shape[axis] if axis in norm.axes else 1 for axis in range(norm.x.rank))
     for op, field in ("multiply", "gamma"), ("add", "beta"):
         value = norm.result
         while getattr(norm, field) is None and len(consumers[value]) == 1 and value not in returned:
@@ -105,10 +102,9 @@ def _with_its_parameters(norm: Norm, consumers: Consumers, returned: set[Value])
                 value = user.output
                 continue
             vector = next((v for v in user.inputs if v is not value and v.is_known), None)
-            fits = vector is not None and (1,) * (len(sizes) - vector.rank) + vector.shape == sizes
-            if user.op == op and fits:
-                found = {"gamma": norm.gamma, "beta": norm.beta, field: vector}
-                norm = norm._replace(result=user.output, gamma=found["gamma"], beta=found["beta"])
+            if user.op == op and norm.takes(vector):
+                gamma, beta = (vector, norm.beta) if field == "gamma" else (norm.gamma, vector)
+                norm = norm._replace(result=user.output, gamma=gamma, beta=beta)
             break
     return norm
 
@@ -124,7 +120,7 @@ def _as_one_node(norm: Norm) -> Node:
 
 
 def _activation_around(gate: Node, consumers: Consumers) -> Pattern | None:
-    """A GELU or a SiLU is known by its values, since exporters order its steps in many ways."""
+    """Match a GELU or a SiLU by its values, since exporters order its steps in many ways."""
     x = gate.inputs[0]
     for _ in range(_MOST_STEPS):
         if pattern := _activation_of(x, consumers):

@@ -1,4 +1,4 @@
-"""Intervals that hold on every input, from constants, input ranges and the ops that bound."""
+"""Finds intervals that hold on every input, from constants, input ranges and the ops that bound."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from .. import dtypes
-from ..formats import FORMATS, LEGALIZING, Narrowing, with_bits
+from ..formats import FORMATS, Narrowing, with_bits
 from ..graph.program import Graph, Node, Program, Value
 from ..graph.signatures import Trait
 from ..reference.constants import Constants
@@ -17,18 +17,8 @@ from .patterns import Pattern
 from .relations import Relations
 
 
-def propagate(
-    program: Program,
-    given: Mapping[Value, Interval],
-    narrowing: Narrowing = LEGALIZING,
-    patterns: Iterable[Pattern] = (),
-) -> dict[Value, Interval]:
-    """An interval for each value, rounding included, whether it is narrowed or not."""
-    return Propagation(program, narrowing, patterns).bounds(given)
-
-
 def as_rounded(stated: Interval) -> Interval:
-    """A stated range, with what the numbers in it become in a narrower float."""
+    """Extend a stated range by what the numbers in it become in a narrower float."""
     for dtype in "float32", "bfloat16", "float16", "bfloat16":
         rounded = dtypes.widen(dtypes.convert(stated, dtype))
         stated = hull(stated, Interval(*map(float, np.where(np.isinf(rounded), stated, rounded))))
@@ -36,7 +26,7 @@ def as_rounded(stated: Interval) -> Interval:
 
 
 def _finite(dtype: str) -> Interval:
-    """An input's own infinities are no overflow of ours."""
+    # An input's own infinities are no overflow of ours.
     return Interval(*dtypes.limits(dtype)) if dtype == "float16" else _any(dtype)
 
 
@@ -54,7 +44,7 @@ class Propagation:
         self.known = {v: _of_a_constant(v, narrowing) for v in program.values() if v.is_known}
 
     def bounds(self, given: Mapping[Value, Interval]) -> dict[Value, Interval]:
-        """Bound every value, from what is assumed of some inputs and caches."""
+        """Bound every value, narrowed or not, from what is assumed of some inputs and caches."""
         program, self.given, self.found = self.program, given, dict(self.known)
         self.results: dict[tuple[str, tuple[Interval, ...]], list[Interval]] = {}
         self.active: list[str] = []

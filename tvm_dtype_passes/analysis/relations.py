@@ -24,7 +24,7 @@ from ..graph.signatures import Trait
 from ..reference.constants import Constants
 from . import intervals
 from .intervals import ANYTHING, ZERO, Interval, around_zero, hull
-from .magnitudes import pieces
+from .magnitudes import pieces, placed_pieces
 
 _ROUNDING = 1 + 2.0**-6  # what a step in a 16-bit float may add, and more
 
@@ -51,7 +51,7 @@ class Relations:
         self._longest_column = functools.cache(self._of_normalized_rows)
 
     def bound(self, node: Node, operands: list[Interval]) -> Interval:
-        """What the relations say of the node's result."""
+        """Bound a node's result by the relations alone."""
         if self._has_unit_rows(node, operands):
             self.unit_rows.add(node.output)
         if rows := self._rows_of(node):
@@ -94,7 +94,7 @@ class Relations:
         return self._rows.get(_with_the_same_rows(node))  # type: ignore[arg-type]
 
     def _vector(self, value: Value) -> np.ndarray | None:
-        """The magnitudes of a constant that varies along its last axis alone."""
+        """Give the magnitudes of a constant that varies along its last axis alone."""
         if value in self.constants and all(size == 1 for size in value.shape[:-1]):
             return np.abs(dtypes.convert(self.constants[value], "float64")).ravel()
         return None
@@ -126,9 +126,9 @@ class Relations:
         weight = self.constants[node.inputs[1]]
         weight = weight.T if node.attrs["transpose_b"] else weight
         gain, offset = (np.broadcast_to(x, len(weight)) for x in self._rows[node.inputs[0]])
-        squares, sums, start = np.zeros(1), np.zeros(1), 0
-        for piece in pieces(weight):
-            rows, sizes = slice(start, start := start + len(piece)), np.abs(piece, dtype="float64")
+        squares, sums = np.zeros(1), np.zeros(1)
+        for rows, piece in placed_pieces(weight):
+            sizes = np.abs(piece, dtype="float64")
             sums = sums + offset[rows] @ sizes
             squares = squares + gain[rows] ** 2 @ np.square(sizes, out=sizes)
         peak = float(np.max(np.sqrt(squares) + sums))
@@ -149,7 +149,7 @@ def _with_rounding(x: Interval, product: Node) -> Interval:
 
 
 def _with_the_same_rows(node: Node) -> Value | None:
-    """The operand of which the result has some rows, or copies of them."""
+    """Find the operand of which the result has some rows, or copies of them."""
     if (copied := copied_operand(node)) is not None:
         return copied
     last = node.output.rank - 1
@@ -170,7 +170,7 @@ def _is_share_of_sum(node: Node, operands: list[Interval], over: int | None = No
 
 
 def _reduces(value: Value, op: str, x: Value, over: int | None = None) -> bool:
-    node = uncast(value).producer
-    if node is None or node.op != op or not node.attrs["keepdims"]:
+    node = uncast(value).made_by(op)
+    if node is None or not node.attrs["keepdims"]:
         return False
     return uncast(node.inputs[0]) is uncast(x) and over in (None, *node.attrs["axes"])

@@ -77,11 +77,10 @@ def _tables_indexed(program: Program) -> dict[str, int]:
     rows: dict[str, int] = {}
     for node in program.main.nodes:
         if node.op == "take" and node.attrs["mode"] == "raise" and node.attrs["axis"] is not None:
-            size, indices = node.inputs[0].shape[node.attrs["axis"]], node.inputs[1]
-            while (move := indices.producer) and (
-                move.has(Trait.RESHAPE) or move.op in ("cast", "transpose")
-            ):
-                indices = move.inputs[0]
+            size = node.inputs[0].shape[node.attrs["axis"]]
+            indices = node.inputs[1].traced_back(
+                lambda move: move.has(Trait.RESHAPE) or move.op in ("cast", "transpose")
+            )
             if indices in program.main.inputs and isinstance(size, int):
                 rows[indices.name] = min(size, rows.get(indices.name, size))
     return rows

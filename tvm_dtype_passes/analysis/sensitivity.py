@@ -86,7 +86,7 @@ def _starts_afresh(node: Node) -> bool:
 
 
 def _is_an_activation(node: Node) -> bool:
-    """A clip is not, since it may be the floor of a logarithm."""
+    # A clip is not, since it may be the floor of a logarithm.
     return node.has(Trait.NORM | Trait.EXPONENTIAL | Trait.ACTIVATION) and node.op != "clip"
 
 
@@ -102,15 +102,15 @@ def _quantizations(graph: _Graph) -> Found:
 
 
 def _counts(graph: _Graph) -> Found:
-    """Ids, counts and areas past the integers that the target holds, and what is added to them."""
+    """Find ids, counts and areas past the integers that the target holds, and their sums."""
     whole: set[Value] = set()
     large: dict[Value, str] = {}
     for node in (node for node in graph.nodes if node.outputs and node.output.is_float):
         variables = [v for v in node.inputs if v.is_float and not graph.is_constant(v)]
         is_weighted = node.kind == "product" and not variables[1:]
-        starts = node.op in ("cast", "arange")
-        follows = whole.issuperset(variables) if variables else starts
-        follows = follows and (not is_weighted or _has_whole_weights(graph, node))
+        weights = (graph.sizes.constants[v] for v in node.inputs if graph.is_constant(v))
+        follows = whole.issuperset(variables) if variables else node.op in ("cast", "arange")
+        follows = follows and (not is_weighted or all(map(_is_whole, weights)))
         if follows or node.has(Trait.WHOLE):
             whole.add(node.output)
         carries = node.kind == "move" or node.has(Trait.SUM | Trait.EXACT) or node.op == "cast"
@@ -120,17 +120,12 @@ def _counts(graph: _Graph) -> Found:
     return large.items()
 
 
-def _has_whole_weights(graph: _Graph, product: Node) -> bool:
-    weights = (graph.sizes.constants[v] for v in product.inputs if graph.is_constant(v))
-    return all(map(_is_whole, weights))
-
-
 def _is_whole(array: np.ndarray) -> bool:
     return all((piece == np.rint(piece)).all() for piece in pieces(array))
 
 
 def _labels(graph: _Graph) -> Found:
-    """Tables of whole numbers that the target would round, and what is looked up in them."""
+    """Find tables of whole numbers that the target would round, and what is read from them."""
     large = (v for v in graph.constants if 2**graph.target.bits < graph.bounds[v].peak <= 2**24)
     whole = (value for value in large if dims.size(value.shape) > 1 and _is_whole(value.array()))
     tables = [value for value in whole if not is_held_by(graph.target.name, value.array())]
@@ -139,7 +134,7 @@ def _labels(graph: _Graph) -> Found:
 
 
 def _large_angles(graph: _Graph) -> Found:
-    """Angles that grow with a position or a running sum, or that are large as a rule."""
+    """Find angles that grow with a position or a running sum, or that are large as a rule."""
     sums = (node.output for node in graph.nodes if node.op == "cumsum")
     growing = graph.through(sums, lambda node: not _is_an_activation(node))
 
@@ -160,7 +155,7 @@ def _periodic(graph: _Graph) -> Iterator[Node]:
 
 
 def _poles(graph: _Graph) -> Found:
-    """The operands of logarithms, roots and divisions. A small floor does not make those safe."""
+    """Find the operands of logarithms, roots and divisions. A small floor makes none safe."""
     for node in graph.nodes:
         position = 0 if node.op == "std" else node.signature.pole
         if position is None or not (x := node.inputs[position]).is_float:
@@ -174,7 +169,7 @@ def _poles(graph: _Graph) -> Found:
 
 
 def _norms_before_poles(graph: _Graph) -> Found:
-    """A row far below a norm's epsilon stays tiny, and a pole would make much of that."""
+    # A row far below a norm's epsilon stays tiny, and a pole would make much of that.
     poles = dict(_poles(graph))
     reached = reachable(poles, graph.steps_back[Reach.TO_PRODUCT])
     norms = (node for node in graph.having(Trait.NORM) if node.output in reached)
@@ -191,7 +186,7 @@ def _integers(graph: _Graph) -> Found:
 
 
 def _raw_differences(graph: _Graph) -> Found:
-    """Differences of terms that are large and nearly equal, as in a variance or a distance."""
+    """Find differences of terms that are large and nearly equal, as in a variance or a distance."""
     inputs = (value for value in graph.program.inputs() if not value.load)
     raw = graph.onward(inputs, lambda value: not graph.made_by(value, _is_an_activation))
 
@@ -226,7 +221,7 @@ def _raw_norms(graph: _Graph) -> Found:
 
 
 def _offsets(graph: _Graph) -> Found:
-    """Sums in which a constant dwarfs what varies, up to the product or norm that takes them."""
+    """Find sums in which a constant dwarfs what varies, up to the next product or norm."""
     found: dict[Value, str] = {}
     for node in graph.having(Trait.SUM):
         for offset, x in (node.inputs, node.inputs[::-1]) if node.output.is_float else ():
@@ -265,7 +260,7 @@ def _is_an_offset(graph: _Graph, offset: Value, x: Value) -> bool:
 
 
 def _masks(graph: _Graph) -> Found:
-    """Masks and sentinels, and what they are joined to. Beside -10000, a score has steps of 8."""
+    """Find masks and sentinels, and what they join. Beside -10000, a score has steps of 8."""
     back, constants = graph.steps_back[Reach.TO_PRODUCT], graph.constants
     joins = (step for step in back if not graph.made_by(step[0], _is_an_activation))
     scores = reachable((node.inputs[0] for node in graph.having(Trait.SOFTMAX)), joins)
@@ -285,7 +280,7 @@ def _masks(graph: _Graph) -> Found:
 
 
 def _scores(graph: _Graph) -> Found:
-    """What an exponential takes, if it is large: its rounding is that share of the result."""
+    """Find large operands of exponentials, whose rounding is that share of the result."""
 
     def is_large(node: Node) -> bool:
         x = node.inputs[0]
@@ -300,7 +295,7 @@ def _scores(graph: _Graph) -> Found:
 
 
 def _decisions(graph: _Graph) -> Found:
-    """`x == max(x)` needs one precision on both sides, and `x > 0` the smallest numbers."""
+    # `x == max(x)` needs one precision on both sides, and `x > 0` the smallest numbers.
     tests = (n for n in graph.nodes if n.op in ("cast", "sign") and n.output.dtype == "bool")
     nodes = [*graph.having(Trait.STEP | Trait.SORT | Trait.POSITION | Trait.WHOLE), *tests]
     return _operands(nodes, "whose result may hang on its last bit")
@@ -322,7 +317,7 @@ def _unknown_ops(graph: _Graph) -> Found:
 
 
 def _residual_streams(graph: _Graph) -> Found:
-    """Chains of sums of tensors, in which each sum would add its rounding to the rest."""
+    """Find chains of sums of tensors, in which each sum would add its rounding to the rest."""
     adds = (node for node in graph.nodes if node.op == "add")
     sums = {node.output: node for node in adds if not any(map(graph.is_constant, node.inputs))}
     for value, node in sums.items() if not graph.trusts else ():

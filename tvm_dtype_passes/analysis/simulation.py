@@ -70,7 +70,7 @@ def within_limits(
 
 
 def relative_error(got: np.ndarray, want: np.ndarray) -> float:
-    """The norm of the difference over that of `want`, whose infinities and NaNs must match."""
+    """Divide the norm of the difference by that of `want`. Infinities and NaNs must match."""
     got, want = (dtypes.widen(array).astype("float64") for array in (got, want))
     is_finite = np.isfinite(want)
     if got.shape != want.shape or not np.array_equal(got[~is_finite], want[~is_finite], True):

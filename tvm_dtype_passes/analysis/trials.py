@@ -17,7 +17,7 @@ _IN_MEMORY = 2**24  # bytes
 
 
 class Trials:
-    """An error is that of the worst output on the worst sample, as `relative_error` gives it."""
+    """Holds samples with their outputs. An error is the worst output's on the worst sample."""
 
     def __init__(self) -> None:
         self._file, self._count = tempfile.SpooledTemporaryFile(_IN_MEMORY), 0  # noqa: SIM115

@@ -19,7 +19,7 @@ from ..graph.signatures import Trait, ops_of, ops_with
 from . import intervals
 from .caches import Cache
 from .intervals import Interval
-from .magnitudes import pieces, smallest_line, typical_size
+from .magnitudes import placed_pieces, smallest_line, typical_size
 from .relations import Relations
 
 ASSURED = 0  # inputs and probabilities may be tiny, so only weights and norms give a size
@@ -84,7 +84,7 @@ class Sizes:
         return self._sizes[value]
 
     def least(self, value: Value) -> np.ndarray:
-        """In each case, the size of the smallest channel. A constant's zeros do not count."""
+        """Give the smallest channel's size in each case. A constant's zeros do not count."""
         size = self[value].reshape(3, -1)
         is_live = size[NOMINAL] > 0
         return size.min(1, initial=np.inf, where=is_live) if is_live.any() else size[:, 0]
@@ -120,18 +120,18 @@ class Sizes:
 
 
 def _cases(sizes: ArrayLike, value: Value) -> Size:
-    """The same size for every channel, from one number for each case."""
+    """Make one size for every channel, from one number for each case."""
     return np.array(sizes, "float64").reshape(3, *[1] * value.rank)
 
 
 def _collapsed(size: Size, value: Value) -> Size:
-    """One size for all the channels."""
+    """Merge the sizes of all channels into one."""
     flat = size.reshape(3, -1) if size.size else np.zeros((3, 1))
     return _cases(np.sqrt(np.mean(np.square(flat), 1)), value)
 
 
 def _of_a_constant(array: np.ndarray) -> np.ndarray:
-    """A vector's own magnitudes, or else a root mean square for each place along the last axis."""
+    """Give a vector's own magnitudes, or a root mean square for each place on the last axis."""
     if sum(size > 1 for size in array.shape) <= 1 and array.size <= _MOST_CHANNELS:
         return np.nan_to_num(np.abs(dtypes.convert(array, "float64")), posinf=0)
     rows = array.reshape(-1, array.shape[-1]) if array.size else np.zeros((1, 1))
@@ -159,7 +159,7 @@ def _combined(combine: Callable[[Size, Size], Size], parts: list[Size], result: 
 
 
 def _along(size: Size, axis: int, result: Value) -> Size:
-    """The size of a vector, placed along one axis."""
+    """Place the size of a vector along one axis."""
     return size.reshape(3, *[1] * axis, -1, *[1] * (result.rank - axis - 1))
 
 
@@ -173,7 +173,7 @@ def _smallest(sizes: Sizes, node: Node, result: Value) -> Size:
         return _cases((1, 1, 1), result)
     keeps_places = node.kind == "elementwise"
     keeps_places |= node.has(Trait.POOL | Trait.SAME_SHAPE | Trait.ADDS_UP)
-    keeps_places |= node.op in ("where", "pad", "broadcast_to", "identity", "barrier")
+    keeps_places |= node.op in ("where", "pad", "broadcast_to")
     keeps_places &= node.attrs.get("keepdims", True)
     parts = [sizes[v] if keeps_places else _collapsed(sizes[v], result) for v in floats]
     size = _combined(np.minimum, parts, result)
@@ -235,7 +235,7 @@ def _sliced(sizes: Sizes, node: Node, result: Value) -> Size:
 
 
 def _looked_up(sizes: Sizes, node: Node, result: Value) -> Size:
-    """A run may choose nothing but the smallest row of a table."""
+    # A run may choose nothing but the smallest row of a table.
     table = node.inputs[0]
     if table not in sizes.constants or node.attrs["axis"] == table.rank - 1:
         return _cases(sizes.least(table), result)
@@ -260,10 +260,10 @@ def _product(sizes: Sizes, node: Node, result: Value) -> Size:
     depthwise = squares if len(array) == 1 and squares.shape[1] == array.shape[1] else None
     squares = squares if squares.shape[1] == len(array) else squares.mean(1, keepdims=True)
     squares = np.vstack([np.broadcast_to(squares, (3, len(array))), np.ones(len(array))])
-    total, start = np.zeros((4, 1)), 0
-    for piece in pieces(array):
+    total = np.zeros((4, 1))
+    for rows, piece in placed_pieces(array):
         terms = np.square(piece, dtype="float64").reshape(*piece.shape[:2], -1).sum(2)
-        total = total + squares[:, start : (start := start + len(piece))] @ np.nan_to_num(terms)
+        total = total + squares[:, rows] @ np.nan_to_num(terms)
     if depthwise is not None:
         total[:3] = depthwise * total[3]
     stacked = math.prod(array.shape[2:]) if node.op == "matmul" else 1
@@ -300,7 +300,7 @@ def _transposed(sizes: Sizes, node: Node, result: Value) -> Size:
 
 
 def _norm(sizes: Sizes, node: Node, result: Value) -> Size:
-    """What is normalized counts as of size 1."""
+    # What is normalized counts as of size 1.
     size = _cases([node.attrs.get("factor", 1)] * 3, result)
     flags = node.attrs["scale"], node.attrs["center"]
     for vector, is_on, combine in zip(node.inputs[1:], flags, (np.multiply, np.maximum)):

@@ -87,7 +87,7 @@ class _Tolerances:
         return Tolerance(error, error)
 
     def _allow_for_exact_copies(self, program: Program) -> None:
-        """A number that was in the target's format already loses nothing."""
+        # A number that was in the target's format already loses nothing.
         exact = {v for v in self.found if v.dtype == self.target.name and not v.producer}
         for node in program.walk():
             nonzero = (v for v in node.data or node.inputs if self.sizes.bounds[v].peak)
@@ -98,7 +98,7 @@ class _Tolerances:
             self.found[value] = Tolerance(max(assured, self.target.loss), nominal)
 
     def _allowed_by(self, node: Node, position: int) -> Errors:
-        """The error in one operand that leaves the node's result as good as it has to be."""
+        """Find the error in one operand that leaves the node's result as good as it has to be."""
         if node.has(Trait.CACHE | Trait.TEST) or node.op == "shape_of":
             return _ANY
         if not (node.outputs and node.pure and node.output.is_float):

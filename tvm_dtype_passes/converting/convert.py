@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias, Unpack, overload
+from typing import Any, Literal, TypeAlias, Unpack, overload
 
 import onnx
 import onnx_ir as ir
@@ -29,11 +29,6 @@ File: TypeAlias = str | os.PathLike[str]
 
 _LEAST_OPSET = 8  # in which all ops broadcast
 _BFLOAT16_OPSET, _RMS_NORM_OPSET = 13, 23
-
-
-class Conversion(NamedTuple):
-    model: onnx.ModelProto
-    report: Report
 
 
 @overload
@@ -72,7 +67,9 @@ def to_onnx(
 
 
 @interrupts_kept()
-def convert(given: Any, path: Any, options: Options, measures: bool) -> Conversion:
+def convert(
+    given: Any, path: Any, options: Options, measures: bool
+) -> tuple[onnx.ModelProto, Report]:
     """Convert a file. With `measures` the result is run on the samples, for the report."""
     is_path = isinstance(given, str | os.PathLike)
     if not (is_path or isinstance(given, onnx.ModelProto)):
@@ -100,7 +97,7 @@ def convert(given: Any, path: Any, options: Options, measures: bool) -> Conversi
     inputs, outputs = ({v.name: _dtype(v) for v in side} for side in (graph.inputs, graph.outputs))
     described = narrowed._replace(decisions=_as_written(narrowed.decisions, program))
     report = report_on(described, source.program, program, inputs, outputs, notes)
-    return Conversion(document.save(path), report)
+    return document.save(path), report
 
 
 def _require_destination(path: Path, given: Path | onnx.ModelProto) -> None:
@@ -162,7 +159,7 @@ def _in_opset(subject: FileSubject, opset: int, options: Options) -> FileSubject
 def _narrowed(
     source: FileSubject, options: Options, measures: bool
 ) -> tuple[FileSubject, Narrowed]:
-    """Starts again if a new node needs a later opset, which shows before any sample is read."""
+    """Narrow a file, and start again if it needs a later opset. No sample is read by then."""
     while True:
         try:
             subject = source.after(with_boundary(source, options))
@@ -180,7 +177,7 @@ def _wide_nodes(program: Program) -> list[str]:
 
 
 def _as_written(decisions: Mapping[Value, Decision], program: Program) -> dict[Value, Decision]:
-    """A tensor that its node gives in one dtype may be cast to another for its users."""
+    """Give each decision the dtype that its tensor has in the file, before any cast."""
     outputs = dict(zip(program.output_names, program.main.outputs))
     written = {value.name: value for value in program.values()} | outputs
     found = {}

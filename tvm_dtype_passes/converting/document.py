@@ -1,5 +1,6 @@
 """Opens an ONNX model for editing, imports it as it stands, checks it, and saves it."""
 
+import contextlib
 import copy
 import dataclasses
 import os
@@ -63,15 +64,12 @@ class Document:
     def opset(self) -> int:
         return opset_of(self.model)
 
-    def bind(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Make constants of some inputs."""
-        self._bind({name: ir.tensor(array, name=name) for name, array in arrays.items()})
-
-    def _bind(self, tensors: Mapping[str, Any]) -> None:
+    def bind(self, tensors: Mapping[str, Any]) -> None:
+        """Make constants of some inputs, from arrays or ONNX tensors."""
         graph = self.model.graph
         for value in [value for value in graph.inputs if value.name in tensors]:
             graph.inputs.remove(value)
-            value.const_value = tensors[value.name]
+            value.const_value = ir.tensor(tensors[value.name], name=value.name)
             value.shape = value.const_value.shape
             graph.register_initializer(value)
 
@@ -88,10 +86,9 @@ class Document:
                 value.shape = ir.Shape([_dimension(dim) for dim in own.shape])
 
     def imported(self, shapes: Any = None) -> tuple[Program, Trace]:
-        try:
-            inferred = onnx.shape_inference.infer_shapes(self._outline(as_inputs=True))
-        except _ONNX_ERRORS:  # the import says more of what is wrong
-            inferred = self._outline(as_inputs=True)
+        inferred = self._outline(as_inputs=True)
+        with contextlib.suppress(*_ONNX_ERRORS):  # the import says more of what is wrong
+            inferred = onnx.shape_inference.infer_shapes(inferred)
         graphs = graphs_of(from_proto(inferred))
         typed = (value for graph in graphs for value in values_of(graph) if value.type)
         trace = Trace({value.name: ir.to_proto(value) for value in typed})
@@ -104,7 +101,7 @@ class Document:
 
     def _outline(self, as_inputs: bool) -> onnx.ModelProto:
         """Serialize the model without its large weights, or with inputs in their place."""
-        initializers, weights = self.model.graph.initializers, self._weights()
+        weights = self._weights()
         tensors = [value.const_value for value in weights]
         try:
             for value in weights:
@@ -117,8 +114,7 @@ class Document:
         for field in proto.graph.initializer, proto.graph.value_info:
             for position in reversed([at for at, x in enumerate(field) if x.name in names]):
                 del field[position]
-        for value in weights if as_inputs else ():
-            tensor = initializers[value.name].const_value
+        for value, tensor in zip(weights, tensors) if as_inputs else ():
             info = helper.make_tensor_value_info(value.name, tensor.dtype, tensor.shape.numpy())
             proto.graph.input.append(info)
         return proto
@@ -126,14 +122,14 @@ class Document:
     def raise_opset(self, opset: int) -> None:
         old, weights = self.model, {value.name: value.const_value for value in self._weights()}
         self.model = from_proto(with_opset(self._outline(as_inputs=True), opset))
-        self._bind(weights)
+        self.bind(weights)
         self.model.metadata_props.update(old.metadata_props)
         least = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
         self.model.ir_version = max(old.ir_version, least)
         _name_apart(self.model)
 
     def faults(self) -> str:
-        """What ONNX's checker finds wrong with it. Runtimes take many a file that it refuses."""
+        """Say what ONNX's checker finds wrong. Runtimes take many a file that it refuses."""
         try:
             onnx.checker.check_model(self._outline(as_inputs=True), full_check=True)
         except _ONNX_ERRORS as error:
@@ -141,7 +137,7 @@ class Document:
         return ""
 
     def save(self, path: Path | None) -> onnx.ModelProto:
-        """A model of over 2 GB has its tensors beside it, in the file that `data_file` names."""
+        """Serialize the model, and save it. Over 2 GB, its tensors go into `data_file(path)`."""
         tensors = (v.const_value for g in graphs_of(self.model) for v in g.initializers.values())
         if path is None or sum(tensor.nbytes for tensor in tensors) < _MOST_BYTES:
             proto = to_proto(self.model)

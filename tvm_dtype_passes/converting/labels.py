@@ -1,7 +1,7 @@
 """Says which row of the op table an ONNX node behaves as, by what its import became."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,23 +17,17 @@ _BY_NAME = {"Cast": "cast", "CastLike": "cast", "ConstantOfShape": "full"}
 _BY_NAME |= {"Shape": "shape_of", "Size": "shape_of", "Pow": "power"}
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
-
-class Label(NamedTuple):
-    """A row, with attributes. A composite node has inner steps, which may not fit as it does."""
-
-    op: str
-    attrs: dict[str, Any]
-    is_composite: bool = False
+Label = tuple[str, dict[str, Any]]  # an op, with attributes
 
 
 def label_of(node: ir.Node, imported: Imported | None) -> Label:
-    """An op that no row describes is opaque, and so needs its tensors at their true size."""
+    """Find a node's row. Without one it is opaque, and needs its tensors at their true size."""
     is_standard = node.domain in ("", "ai.onnx")
     if is_standard and node.op_type in _BY_NAME:
-        return Label(_BY_NAME[node.op_type], {})
+        return _BY_NAME[node.op_type], {}
     steps = _steps(imported) if imported else []
     takes_masks = any(step.has(Trait.SOFTMAX) for step in steps)
-    opaque = Label(f"onnx.{node.op_type}", {"takes_masks": takes_masks}, is_composite=True)
+    opaque = f"onnx.{node.op_type}", {"takes_masks": takes_masks, "is_composite": True}
     if imported is None:
         return opaque
     products = [step for step in steps if step.kind == "product"]
@@ -42,7 +36,7 @@ def label_of(node: ir.Node, imported: Imported | None) -> Label:
         attrs = {"transpose_a": bool(given.get("transA")), "transpose_b": bool(given.get("transB"))}
         attrs |= {name: given[name] for name in ("alpha", "beta") if name in given}
         is_known = len(given) == len(node.attributes)
-        return Label(products[0].op, products[0].attrs | attrs) if is_known else opaque
+        return (products[0].op, products[0].attrs | attrs) if is_known else opaque
     return _of_its_steps(imported, steps) or opaque
 
 
@@ -92,20 +86,19 @@ def _of_its_steps(imported: Imported, steps: list[Node]) -> Label | None:
     scalings = tuple(next(iter(uses.get(x, ())), Scaling.NONE) for x in given)
     if not core:
         is_a_view = all(step.op != "broadcast_to" for step in steps)
-        return Label("reshape" if is_a_view else "broadcast_to", {"scaling": scalings})
+        return "reshape" if is_a_view else "broadcast_to", {"scaling": scalings}
     last = next((step for step in reversed(core) if step.kind != "move"), core[-1])
     op, attrs, x = last.op, last.attrs | {"scaling": scalings}, last.inputs[0]
     if len(core) > 1 or x.shape != origins.get(x, x).shape:  # its axes are those of other tensors
         attrs = {key: attr for key, attr in attrs.items() if key not in ("axis", "axes")}
         if last.kind == "move":
             op = "split" if all(step.has(Trait.VIEW) for step in steps) else "concat"
-    return Label(op, attrs)
+    return op, attrs
 
 
 def _has_no_size(value: Value) -> bool:
     """Whether it is the same under any scale."""
-    while (node := value.producer) and node.op in ("full", "broadcast_to", "cast"):
-        value = node.inputs[0]
+    value = value.traced_back(lambda node: node.op in ("full", "broadcast_to", "cast"))
     if value.constant is None:
         return False
     return bool(np.isin(dtypes.widen(value.constant), (0, np.inf, -np.inf)).all())

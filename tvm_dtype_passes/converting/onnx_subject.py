@@ -22,7 +22,7 @@ from ..passes.round_trips import keep_round_trips
 from ..passes.subject import Subject
 from ..reference.interpreter import Interpreter
 from .document import Document
-from .reader import Read, read
+from .reader import Reader
 from .writer import write
 
 # A product's result has its operands' dtype, and WebGPU sums a mean in float16.
@@ -55,8 +55,8 @@ class FileSubject(Subject):
         return keep_round_trips(fix_dtypes(self._imported[0]), self.narrowing)
 
     @functools.cached_property
-    def read(self) -> Read:
-        return read(self.document.model, self.trace, self.narrowing.target.name)
+    def read(self) -> Reader:
+        return Reader(self.document.model, self.trace, self.narrowing.target.name)
 
     @functools.cached_property
     def program(self) -> Program:  # type: ignore[override]
@@ -86,7 +86,6 @@ class FileSubject(Subject):
                     found[value] = found[value]._replace(weighting=None)
                 if tensor.is_computed_with:
                     found[value] = found[value]._replace(need=_FOLDED)
-        composites = {node.origin.node for node in self.read.composites}
         for node in (node for node in self.program.walk() if node.origin):
             if node.op == "full" and node.output in found:
                 found[node.inputs[-1]] = found[node.output]._replace(is_constant=True)
@@ -94,7 +93,7 @@ class FileSubject(Subject):
                 found |= _of_a_folded_bias(node, found.get(node.output))
             if node.op == "power" and node.inputs[1].number == 2:  # the import has a square
                 found.setdefault(node.inputs[1], _TWO)
-            if node.origin.node in composites and node.outputs:
+            if node.attrs.get("is_composite") and node.outputs:  # its inner steps may not fit
                 names = self.trace.inner.get(node.output.name, set()) & self._named.keys()
                 inner = (self._named[name] for name in names)
                 steps = (of_meaning[value] for value in inner if value in of_meaning)
@@ -114,7 +113,7 @@ class FileSubject(Subject):
         return self if program is self.program else self.of(self.written(program))
 
     def folded(self) -> Mapping[Value, Rewrite]:
-        """The import has done some of that arithmetic already."""
+        # The import has done some of that arithmetic already.
         found = dict(super().folded())
         nodes = (n for n in self.program.walk() if n.kind != "move" and n.op != "call")
         names = (v.name for node in nodes for v in node.outputs if v.dtype == "float32")
@@ -125,7 +124,7 @@ class FileSubject(Subject):
         return found
 
     def rewritten(self, rewrites: Mapping[Value, Rewrite]) -> Subject:
-        """A rewrite is left out if one of its tensors is only a step inside a node of the file."""
+        """Apply the rewrites whose tensors are in the file, and not only steps inside a node."""
         scopes = {value.name: scope for value, scope in self.read.scopes.items()}
         tensors: dict[tuple[str, str], Value] = {}
         for value in (value for value in self.program.values() if value.name in self.trace.tensors):
@@ -148,7 +147,7 @@ class FileSubject(Subject):
 
 
 def _of_a_folded_bias(gemm: Node, result: Facts | None) -> dict[Value, Facts]:
-    """The import has only the product of a Gemm's constant bias and its `beta`."""
+    # The import has only the product of a Gemm's constant bias and its `beta`.
     bias, gain = gemm.inputs[2], max(abs(gemm.attrs.get("beta", 1)), 1)
     if result is None or bias.constant is None or (result.need and result.need.is_exact):
         return {}

@@ -35,7 +35,7 @@ def _plain(writer: Writer, node: Node, *operands: Operand) -> ir.Value:
 
 
 def _maximum(writer: Writer, node: Node, x: ir.Value, y: Operand) -> ir.Value:
-    """ONNX's takes any number of operands, so one that we have just written takes this one too."""
+    # ONNX's takes any number of operands, so one that we have just written takes this one too.
     operands = writer.taken_back(node.inputs[0], "Max")
     return writer.emit("Max", *operands, y, dtypes=[node.output.dtype])
 
@@ -47,7 +47,7 @@ def _reduced(writer: Writer, op_type: str, x: Operand, axes: tuple[int, ...]) ->
 
 
 def _scale_of(writer: Writer, node: Node, x: Operand, axes: tuple[int, ...], **_: Any) -> ir.Value:
-    """Core ML has no Abs, Log or Floor, so this is no power of two. An infinity stays one."""
+    # Core ML has no Abs, Log or Floor, so this is no power of two. An infinity stays one.
     top, number = node.attrs["top"], functools.partial(np.array, dtype="float32")
     peaks = [_reduced(writer, "ReduceMax", x, axes), number(2 * node.attrs["least"] * top)]
     if node.attrs["signed"]:

@@ -31,32 +31,6 @@ class Origin(NamedTuple):
     outputs: list[int]
 
 
-class Read(NamedTuple):
-    """A file as a program.
-
-    scopes: for each value, the function that it belongs to.
-    containers: the values that are sequences or optionals, and have their elements' dtype.
-    composites: the nodes with steps inside that the file does not show.
-    """
-
-    program: Program
-    scopes: dict[Value, str]
-    containers: set[Value]
-    composites: list[Node]
-
-
-@gc_paused()
-def read(model: ir.Model, trace: Trace, target: str) -> Read:
-    """Read a model whose nodes may be narrowed to the dtype `target`."""
-    reader = _Reader(model, trace, target)
-    functions = {"main": reader.graph(model.graph, "main")}
-    functions["main"].is_public = True
-    for name in reader.called:  # it grows as functions call others
-        functions[name] = reader.graph(reader.functions[name].graph, name)
-    program = Program(functions, [value.name for value in model.graph.outputs], model)
-    return Read(program, reader.scopes, reader.containers, reader.composites)
-
-
 def opset_of(model: ir.Model) -> int:
     return model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 1)
 
@@ -65,17 +39,28 @@ def function_name(identifier: tuple[str, ...]) -> str:
     return ":".join(identifier)
 
 
-class _Reader:
+class Reader:
+    """Reads a model, whose nodes may be narrowed to the dtype `target`, into `program`.
+
+    scopes: for each value, the function that it belongs to.
+    containers: the values that are sequences or optionals, and have their elements' dtype.
+    """
+
+    @gc_paused()
     def __init__(self, model: ir.Model, trace: Trace, target: str) -> None:
         self.trace, self.target, self.opset = trace, target, opset_of(model)
         self.scopes: dict[Value, str] = {}
         self.containers: set[Value] = set()
-        self.composites: list[Node] = []
         self.called: list[str] = []
         self.values = {v: self._value(v) for g in graphs_of(model) for v in values_of(g) if v.name}
         self.floats = {own for own, value in self.values.items() if value.dtype in dtypes.FLOATS}
         functions = (f for f in model.functions.values() if self._is_typed(f))
         self.functions = {function_name(f.identifier()): f for f in functions}
+        graphs = {"main": self._graph(model.graph, "main")}
+        graphs["main"].is_public = True
+        for name in self.called:  # it grows as functions call others
+            graphs[name] = self._graph(self.functions[name].graph, name)
+        self.program = Program(graphs, [value.name for value in model.graph.outputs], model)
 
     def _is_typed(self, function: ir.Function) -> bool:
         """Whether each of its calls has the same dtypes, so that its body can be given others."""
@@ -107,7 +92,7 @@ class _Reader:
             self.containers.add(value)
         return value
 
-    def graph(self, graph: ir.Graph, scope: str) -> Graph:
+    def _graph(self, graph: ir.Graph, scope: str) -> Graph:
         own = [self.values[value] for value in values_of(graph) if value.name]
         self.scopes.update(dict.fromkeys(own, scope))
         nodes = [self._node(node, scope) for node in graph if not self._is_a_constant(node)]
@@ -125,8 +110,8 @@ class _Reader:
         origin, key = Origin(node, *places), first_result(value.name for value in node.outputs)
         inputs = [self.values[node.inputs[at]] for at in origin.inputs]
         outputs = [self.values[node.outputs[at]] for at in origin.outputs]
-        regions = [self.graph(body, scope) for body in subgraphs_of(node).values()]
-        op, attrs, is_composite = label_of(node, self.trace.imported.get(key))
+        regions = [self._graph(body, scope) for body in subgraphs_of(node).values()]
+        op, attrs = label_of(node, self.trace.imported.get(key))
         if op == "cast" and outputs[0].dtype != OBJECT:
             inputs = inputs[:1]
         elif op == "full":  # its number is an operand, as in our own op
@@ -151,9 +136,7 @@ class _Reader:
         is_container = not self.containers.isdisjoint((*inputs, *outputs))
         attrs |= {"is_onnx": True, "is_container": is_container}
         source = Source(node.op_type, node.name or key)
-        found = Node(op, inputs, outputs, attrs, regions, origin, source, pinned=is_pinned)
-        self.composites += [found] * is_composite
-        return found
+        return Node(op, inputs, outputs, attrs, regions, origin, source, pinned=is_pinned)
 
 
 def _declared_dtype(declared: ir.TypeProtocol | None) -> str:

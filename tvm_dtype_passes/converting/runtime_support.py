@@ -28,7 +28,7 @@ class Kernel(NamedTuple):
 
 
 def narrow_kernel(node: ir.Node, floats: set[ir.Value], opset: int, dtype: str) -> Kernel | None:
-    """None if the node has to compute in float32. `floats` are the tensors in question."""
+    """Say how a node may take and give its `floats` in `dtype`. None says that it may not."""
     if node.domain not in ("", "ai.onnx"):
         is_known = node.domain == "com.microsoft" and node.op_type in _MICROSOFT.split()
         return Kernel(opset) if is_known and dtype == "float16" else None

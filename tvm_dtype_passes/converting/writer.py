@@ -75,7 +75,7 @@ class Writer:
         self._written: set[ir.Node] = set()
 
     def root(self, graph: Graph, output_names: Sequence[str] | None) -> ir.Graph:
-        """The main graph, whose outputs have these names, or else a function's body."""
+        """Write the main graph, whose outputs have these names, or else a function's body."""
         self._is_main = output_names is not None
         self._constants: list[ir.Node] = []
         self._initializers: list[ir.Value] = []
@@ -205,7 +205,7 @@ class Writer:
         return result
 
     def taken_back(self, value: Value, op_type: str) -> list[Operand]:
-        """The operands of our own node that gives a tensor of one use, or else just that tensor."""
+        """Remove our own node that gives a tensor of one use, for its operands. Else keep it."""
         written = self.operand(value)
         node, is_ours = written.producer(), value.producer and not value.producer.origin
         is_recent = is_ours and node in self._nodes[-8:]
@@ -224,7 +224,7 @@ class Writer:
                 return
 
     def sizes(self, shape: dims.Shape) -> Operand:
-        """A shape as a tensor. A symbolic size is read off a tensor that has it."""
+        """Write a shape as a tensor. A symbolic size is read off a tensor that has it."""
         if dims.is_static(shape):
             return np.array(shape, "int64")
         unknown = [size for size in shape if not isinstance(size, int) and size not in self._sized]

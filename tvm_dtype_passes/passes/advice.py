@@ -33,7 +33,7 @@ def of_an_unchanged(subject: Subject, options: Options) -> tuple[str, ...]:
 
 
 def overflows_in(seen: Observations | None, narrowing: Narrowing) -> tuple[str, ...]:
-    """The float16 tensors that a plan leaves alone, and that overflow on the samples."""
+    """Warn of, and name, the float16 tensors that are left alone and overflow on the samples."""
     if seen is None or "float16" in narrowing.sources:
         return ()
     halves = ((value, found) for value, found in seen.ranges.items() if value.dtype == "float16")

@@ -9,7 +9,7 @@ from typing import Any
 from .. import dtypes
 from ..analysis.factors import Factors
 from ..analysis.solver.exponents import scaling_of
-from ..analysis.solver.problem import LEAST_EPSILON, WIDE, Held, Problem, Solution, Step
+from ..analysis.solver.problem import LEAST_EPSILON, WIDE, Held, Solution, Step
 from ..graph import dims, product_axes
 from ..graph.builder import append, constant, op, repeat
 from ..graph.casts import cast, explicit_cast, is_copy, is_nan_guard
@@ -21,13 +21,13 @@ from .conversions import Converter
 from .weights import add_conversions
 
 
-def plan_for(problem: Problem, solution: Solution, constants: dict[Any, Value]) -> Plan:
+def plan_for(solution: Solution, constants: dict[Any, Value]) -> Plan:
     """Turn a solution into a plan. `constants` is the cache that a `Converter` takes."""
-    program, held = problem.program, solution.held
-    emitter = _Emitter(problem, solution, constants)
+    program, held = solution.problem.program, solution.held
+    emitter = _Emitter(solution, constants)
     plan = Plan(stored={v: form.dtype for v, form in held.items() if v.constant is None})
     for value in {v for node in program.walk() if node.regions for v in node.uses()}:
-        if value in problem.fixed and held[value].dtype == "bfloat16":
+        if value in solution.problem.fixed and held[value].dtype == "bfloat16":
             # A branch may be written as a function, which should take no bfloat16.
             plan.inputs[value] = "bfloat16", functools.partial(cast, dtype="float32")
             plan.stored[value] = "float32"
@@ -47,9 +47,9 @@ def plan_for(problem: Problem, solution: Solution, constants: dict[Any, Value]) 
 
 
 class _Emitter:
-    def __init__(self, problem: Problem, solution: Solution, constants: dict[Any, Value]) -> None:
-        self.held, self.convert = solution.held, Converter(problem, solution.held, constants)
-        self.sources, self.support = problem.narrowing.sources, problem.support
+    def __init__(self, solution: Solution, constants: dict[Any, Value]) -> None:
+        self.held, self.convert = solution.held, Converter(solution, constants)
+        self.sources, self.support = solution.problem.narrowing.sources, solution.problem.support
 
     def output(self, old: Value, wanted: Held, get: Callable[..., Value]) -> Value:
         return self.convert.operand(old, get(old), wanted)
@@ -110,7 +110,7 @@ class _Emitter:
         return append(replace(node, inputs=operands, outputs=outputs, attrs=attrs, origin=origin))
 
     def _product(self, step: Step, node: Node, operands: list[Value]) -> Value:
-        """ONNX's products take a bias, which must be one vector for all rows and images."""
+        """Emit a product. An ONNX bias stays in it only as one vector for all rows and images."""
         bias, held, old = step.operands.get(2), step.result, node.output
         if old.dtype not in self.sources:
             held = held._replace(dtype=dtypes.promote(old.dtype, held.dtype))

@@ -16,7 +16,7 @@ from .weights import name_of
 
 
 def bind_params(program: Program, params: Any) -> Program:
-    """`params` is `{name: array}` as in Relay, or `{"main": [array, ...]}` as from Relax's
+    """Bind `{name: array}` as in Relay, or `{"main": [array, ...]}` as from Relax's
     `detach_params`. As in TVM, a weight that the function does not take is ignored."""
     if params is None:
         return program

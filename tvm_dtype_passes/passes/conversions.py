@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import dtypes
 from ..analysis.magnitudes import pieces
-from ..analysis.solver.problem import WIDE, Held, Problem, RuntimeScale
+from ..analysis.solver.problem import WIDE, Held, RuntimeScale, Solution
 from ..formats import FLOAT16
 from ..graph.builder import constant, in_role, once, op
 from ..graph.casts import cast
@@ -28,11 +28,10 @@ class Converter:
     constants: those that earlier plans for this program have converted. It gains this one's.
     """
 
-    def __init__(
-        self, problem: Problem, held: dict[Value, Held], constants: dict[Any, Value]
-    ) -> None:
-        self.held, self.target, self._constants = held, problem.narrowing.target, constants
-        self._is_for_tvm = problem.support.wide_products
+    def __init__(self, solution: Solution, constants: dict[Any, Value]) -> None:
+        self.held, self._constants = solution.held, constants
+        self.target = solution.problem.narrowing.target
+        self._is_for_tvm = solution.problem.support.wide_products
         self._measured: dict[RuntimeScale, Value] = {}  # its source, as that is held
 
     def operand(self, old: Value, x: Value, wanted: Held, is_narrow: bool = False) -> Value:
@@ -111,7 +110,7 @@ class Converter:
     def _measure_again(
         self, scale: RuntimeScale, x: Value, axes: tuple[int, ...]
     ) -> tuple[Value, Value]:
-        """The new scale follows from the divisor as it was rounded, so the two agree."""
+        """Measure under an earlier scale. The new one follows from the rounded divisor."""
         assert scale.before and scale.before.scale
         earlier, exponent = scale.before.scale, scale.before.exponent
         old = _times(self.scale(earlier, x.rank), exponent)
@@ -135,7 +134,7 @@ def _widened(x: Value) -> Value:
 
 
 def _times(x: Value, exponent: float) -> Value:
-    """`x * 2**exponent`, in steps that the dtype holds."""
+    """Emit `x * 2**exponent`, in steps that the dtype holds."""
     count = math.ceil(abs(exponent) / _LONGEST_STEP[x.dtype]) if exponent else 0
     whole = [round(exponent * step / count) for step in range(count)]
     for start, stop in zip(whole, [*whole[1:], exponent]):
@@ -144,7 +143,7 @@ def _times(x: Value, exponent: float) -> Value:
 
 
 def _scaled(array: np.ndarray, held: Held) -> np.ndarray:
-    """A constant as it is held. A scalar, which may be an epsilon, never becomes zero."""
+    """Convert a constant to its form. A scalar, which may be an epsilon, never becomes zero."""
     if array.size == 1:
         array = dtypes.convert(array, "float64") * 2.0**-held.exponent
         least = 2 * FLOAT16.loss if held.dtype == "float16" else 0

@@ -29,7 +29,7 @@ class Fingerprint(NamedTuple):
         return cls(array.dtype.name, array.size, zlib.crc32(data))
 
     def matches(self, array: np.ndarray) -> bool:
-        """By value, whatever the array's dtype."""
+        """Compare by value, whatever the array's dtype."""
         return array.size == self.size and self.of(dtypes.convert(array, self.dtype)) == self
 
 
@@ -42,7 +42,7 @@ class Note(NamedTuple):
 
     @classmethod
     def of(cls, array: np.ndarray, dtype: str, factors: Factors | None) -> "Note":
-        exponents = [np.log2(side).astype(int).tolist() for side in (factors or ())[:2]]
+        exponents = [np.log2(side).astype(int).tolist() for side in factors or ()]
         stored = _stored(array, dtype, exponents)
         return cls(Fingerprint.of(array), Fingerprint.of(stored), exponents)
 
@@ -91,7 +91,7 @@ class Conversions:
             self._strays |= {value: strays for value in graph.inputs if strays}
 
     def as_taken(self, value: Value, data: Any) -> Any:
-        """What an input takes for `data`, which is the model's weight or the converted one."""
+        """Convert `data` for an input. It is the model's weight or the converted one."""
         if note := self.notes.get(value):
             array = as_array(data, value)
             require_shape(array, value)
@@ -112,7 +112,7 @@ class Conversions:
 
     @functools.cached_property
     def _maybe_rescaled(self) -> set[Value]:
-        """The float16 parameters that are used as a weight under powers of two is.
+        """Find the float16 parameters that are used as a weight under powers of two is.
 
         A module that goes through text and then into a new function loses its notes.
         """

@@ -11,7 +11,7 @@ from .options import Options
 
 
 def slots_of(program: Program) -> dict[Hashable, Value]:
-    """The inputs that are fed, and the place of each output, with their tensors."""
+    """List the inputs that are fed, and the place of each output, with their tensors."""
     graphs = {name: program.functions[name] for name in program.entries}
     slots: dict[Hashable, Value] = {v: v for graph in graphs.values() for v in graph.fed}
     return slots | {(name, at): v for name in graphs for at, v in enumerate(graphs[name].outputs)}

@@ -12,13 +12,13 @@ from ..analysis.trials import Trials
 from ..backends.cpu.target import is_a_cpu
 from ..errors import Error, listing, option_text
 from ..formats import Narrowing
-from ..graph.program import PRECISION, Node, Program, Value
+from ..graph.program import PRECISION, Program, Value
 from ..lowering.input_ranges import with_ranges_noted
 from . import advice
 from .boundary.cast_outputs import cast_outputs, only_floats
 from .fixed_slots import fixed_slots, slots_of
 from .options import Options
-from .planner import Choice, Planner, ranges_by_value, stated_ranges
+from .planner import Planner, ranges_by_value, stated_ranges
 from .preparing import prepared
 from .rewrites.norm_fusion import with_layer_norms
 from .round_trips import keep_round_trips
@@ -119,32 +119,32 @@ def narrow(source: Subject, options: Options, measures: bool) -> Narrowed:
         is_comparable = only_floats(result, options.output_spec)
         return cast_outputs(result, options.output_spec) if is_comparable else result
 
-    def built(choice: Choice) -> Program:
-        return with_ranges_noted(planner.build(choice), ranges)
+    def built(solution: Solution) -> Program:
+        return with_ranges_noted(planner.build(solution), ranges)
 
-    choice, error = planner.within_budget(with_its_outputs)
-    decisions = _of_the_source(program, subject.program, choice.solution.decisions, narrowing)
+    solution, error = planner.within_budget(with_its_outputs)
+    decisions = _of_the_source(program, subject.program, solution.decisions, narrowing)
     is_narrow = any(found.dtype != "float32" for found in decisions.values())
     ranges = stated_ranges(source.meaning, options) if is_narrow else {}
-    stated = functools.cache(lambda: built(choice))
+    stated = functools.cache(lambda: built(solution))
     if is_strict and planner.trials:
         result = subject.after(stated())
-        error = _verified(source, result, planner.trials, choice.solution, narrowing)
+        error = _verified(source, result, planner.trials, solution, narrowing)
     advice.of_a_plan(program, decisions)
     is_lean = options.mode is Mode.PROVED and not narrowing.target.has_full_range
     return Narrowed(
         stated,
-        (lambda: built(planner.for_another_target(choice, OUR_CPU_KERNELS))) if is_lean else None,
+        (lambda: built(planner.for_another_target(solution, OUR_CPU_KERNELS))) if is_lean else None,
         decisions,
-        tuple(_products(choice.solution, narrowing)),
+        tuple(_products(solution, narrowing)),
         ranges,
-        planner.narrowable(choice) if measures else None,
+        planner.narrowable(solution) if measures else None,
         error if planner.seen else None,
         None if planner.seen else error,
         narrowing.unrounded,
         advice.overflows_in(planner.seen, narrowing),
         is_strict,
-        _runtime_scales(choice.solution),
+        _runtime_scales(solution),
     )
 
 
@@ -166,7 +166,7 @@ def _of_the_source(
 def _verified(
     source: Subject, result: Subject, samples: Trials, solution: Solution, narrowing: Narrowing
 ) -> float:
-    """The error against the model as it was before any rewrite, which must be small."""
+    """Measure the error against the model before any rewrite, and refuse a large one."""
     wide, trials = source.interpreter(narrowing.unrounded), Trials()
     for wide.entry, inputs, _ in samples:
         trials.add(wide.entry, inputs, wide.run(inputs))
@@ -196,13 +196,10 @@ def _is_done(
     consumers, slots = program.consumers(), slots_of(program)
     boundary, kept = {*slots.values(), *program.inputs()}, {slots[slot] for slot in fixed}
 
-    def is_fence(node: Node) -> bool:
-        return node.is_foreign or node.is_our_cast
-
     def must_stay(value: Value) -> bool:
         neighbours = [*consumers[value], *filter(None, [value.producer])]
         needed = value in kept if value in boundary else any(n.is_foreign for n in neighbours)
-        return needed and all(map(is_fence, neighbours))
+        return needed and all(node.is_foreign or node.is_our_cast for node in neighbours)
 
     return all(must_stay(value) for value in consumers if value.dtype in narrowing.sources)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import dtypes
-from ..errors import require
+from ..errors import Error
 from ..graph.program import Program
 from .bind_params import bind_params
 from .narrowing import narrow_a_module
@@ -26,16 +26,7 @@ def LegalizeBF16(
 
     The options are those of `compile`.
     """
-    options = Options(
-        samples=samples,
-        input_ranges=input_ranges,
-        unproven=unproven,
-        keep_float32=keep_float32,
-        keep_io=keep_io,
-        params=params,
-        weights=weights,
-    )
-    return _narrowing_pass("LegalizeBF16", options)
+    return _narrowing_pass("LegalizeBF16", Options(**locals()))
 
 
 def ToMixedPrecision(
@@ -55,21 +46,12 @@ def ToMixedPrecision(
     dtype: "float16", or "bfloat16" for hardware that has bfloat16 products.
     The other options are those of `compile`.
     """
-    require(
-        dtypes.is_one_of(dtype, *dtypes.HALVES), f'dtype is "float16" or "bfloat16", not {dtype!r}'
-    )
-    options = Options(
-        precision="mixed" if dtypes.is_one_of(dtype, "float16") else "bfloat16",
-        samples=samples,
-        max_error=max_error,
-        input_ranges=input_ranges,
-        unproven=unproven,
-        keep_float32=keep_float32,
-        keep_io=keep_io,
-        params=params,
-        weights=weights,
-    )
-    return _narrowing_pass("ToMixedPrecision", options)
+    options = dict(locals())
+    is_float16 = dtypes.is_one_of(options.pop("dtype"), "float16")
+    if not (is_float16 or dtypes.is_one_of(dtype, "bfloat16")):
+        raise Error(f'dtype is "float16" or "bfloat16", not {dtype!r}')
+    precision = "mixed" if is_float16 else "bfloat16"
+    return _narrowing_pass("ToMixedPrecision", Options(precision=precision, **options))
 
 
 def ToFloat16(
@@ -84,15 +66,7 @@ def ToFloat16(
 
     The options are those of `compile`. Where no scale works, an `Error` says why.
     """
-    options = Options(
-        precision="float16",
-        samples=samples,
-        input_ranges=input_ranges,
-        keep_io=keep_io,
-        params=params,
-        weights=weights,
-    )
-    return _narrowing_pass("ToFloat16", options)
+    return _narrowing_pass("ToFloat16", Options(precision="float16", **locals()))
 
 
 def _narrowing_pass(name: str, options: Options) -> Pass:

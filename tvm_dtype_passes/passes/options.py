@@ -168,7 +168,7 @@ class Options:
         return Mode.SAMPLED if dtypes.is_one_of(self.unproven, "float16") else Mode.PROVED
 
     def of_the_planner(self) -> list[str]:
-        """The names of the options that were given, and matter only if something is narrowed."""
+        """Name the options that were given, and matter only if something is narrowed."""
         given = {
             "samples": self.samples is not None,
             "input_ranges": self.ranges,

@@ -84,7 +84,7 @@ def run_passes(program: Program, options: Options) -> Outcome:
 
 
 def chosen_entry(program: Program, entry: str | None) -> str:
-    """Without a name it is "main", or the only one."""
+    """Check the name of an entry. The default is "main", or the only one."""
     if entry is None and ("main" in program.entries or len(program.entries) == 1):
         return program.entry
     if entry not in program.entries:
@@ -94,6 +94,6 @@ def chosen_entry(program: Program, entry: str | None) -> str:
 
 
 def prepare(program: Program, options: Options) -> Program:
-    """The program whose inputs samples, ranges and feeds describe."""
+    """Make the program whose inputs samples, ranges and feeds describe."""
     program = attach_values(fix_dtypes(bind_params(program, options.params)), options.weights)
     return cast_inputs(program, options.input_spec)

@@ -5,7 +5,7 @@ import fnmatch
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..analysis import budget
 from ..analysis.caches import aliases, find_caches
@@ -30,11 +30,6 @@ from .samples import inputs_by_entry
 from .subject import Subject
 
 BUDGET_ON_SAMPLES, BUDGET_ON_A_SEEDED_FEED = 0.01, 0.05  # for a float32 source, by default
-
-
-class Choice(NamedTuple):
-    problem: Problem
-    solution: Solution
 
 
 class Planner:
@@ -102,31 +97,29 @@ class Planner:
         own, support = subject.facts(facts, mode), subject.support(mode)
         return Problem(program, own, self.narrowing, mode, support, {}, fixed, same)
 
-    def choose(self, widened: Mapping[Value, str] = {}) -> Choice:
+    def choose(self, widened: Mapping[Value, str] = {}) -> Solution:
         """Solve, with the `widened` values of the subject's meaning kept in float32."""
         reasons, values = {**widened, **self.kept}, self.subject.program.values()
         pairs = ((value, own) for value in values for own in self.subject.values_of(value))
         kept = {value: reasons[own] for value, own in pairs if own in reasons} if reasons else {}
-        problem = self.problem._replace(kept=kept)
-        return Choice(problem, solve(problem))
+        return solve(self.problem._replace(kept=kept))
 
-    def for_another_target(self, choice: Choice, support: Support) -> Choice:
+    def for_another_target(self, solution: Solution, support: Support) -> Solution:
         """Solve again, with the same boundary and the same stored weights."""
-        stored = {value: held for value, held in choice.solution.held.items() if value.is_known}
-        problem = choice.problem._replace(support=support, stored=stored)
-        return Choice(problem, solve(problem))
+        stored = {value: held for value, held in solution.held.items() if value.is_known}
+        return solve(solution.problem._replace(support=support, stored=stored))
 
-    def build(self, choice: Choice) -> Program:
+    def build(self, solution: Solution) -> Program:
         collect_if_spilled(self.subject.program)
-        plan, program = plan_for(*choice, self._constants), self.subject.program
+        plan, program = plan_for(solution, self._constants), self.subject.program
         notes = {PRECISION: self.options.precision} if self.options.precision else {}
-        notes |= {NARROWED: "1"} if _only_roundable_products_have_narrow_weights(choice) else {}
+        notes |= {NARROWED: "1"} if _only_roundable_products_have_narrow_weights(solution) else {}
         for entry in program.entries:
             plan.attributes.setdefault(entry, {}).update(notes)
         return plan.rebuild(program)
 
-    def within_budget(self, finish: Callable[[Program], Program]) -> tuple[Choice, float | None]:
-        """The choice that meets the budget, if there is one, and its error where that is measured.
+    def within_budget(self, finish: Callable[[Program], Program]) -> tuple[Solution, float | None]:
+        """Solve within the budget, if there is one. Gives the error too, where that is measured.
 
         finish: gives a planned program the outputs that the user asked for.
         """
@@ -136,8 +129,8 @@ class Planner:
 
         @functools.cache
         def measured(widened: tuple[tuple[Value, str], ...]) -> float:
-            choice = self.choose(dict(widened)) if widened else first
-            result = self.subject.after(finish(self.build(choice)))
+            solution = self.choose(dict(widened)) if widened else first
+            result = self.subject.after(finish(self.build(solution)))
             try:
                 return trials.error_as_stated(result.interpreter(), with_integers=is_required)
             except Error:  # an infinity became an index
@@ -164,19 +157,19 @@ class Planner:
             return first, error_of({})
         return self.choose(widened) if widened else first, error
 
-    def narrowable(self, choice: Choice) -> int | None:
+    def narrowable(self, solution: Solution) -> int | None:
         """How many more tensors `unproven="float16"` would narrow, if samples show that."""
         if not (self.seen and self.mode is Mode.PROVED) or self.narrowing.target.has_full_range:
             return None
-        problem = self._problem(Mode.SAMPLED, self._fixed)._replace(kept=choice.problem.kept)
+        problem = self._problem(Mode.SAMPLED, self._fixed)._replace(kept=solution.problem.kept)
         trusting = solve(problem).decisions
-        wide = (v for v, found in choice.solution.decisions.items() if found.dtype == "float32")
+        wide = (v for v, found in solution.decisions.items() if found.dtype == "float32")
         return sum(trusting[value].dtype != "float32" for value in wide)
 
 
-def _only_roundable_products_have_narrow_weights(choice: Choice) -> bool:
-    """Then our kernels can tell by its weight whether a product may round its operands."""
-    problem, solution = choice
+def _only_roundable_products_have_narrow_weights(solution: Solution) -> bool:
+    """Whether our kernels can tell by its weight if a product may round its operands."""
+    problem = solution.problem
     for node in (node for node in problem.program.walk() if node.kind == "product"):
         if node not in solution.steps and any(value.dtype == "float32" for value in node.inputs):
             return False
@@ -187,8 +180,8 @@ def _only_roundable_products_have_narrow_weights(choice: Choice) -> bool:
     return any(node.kind == "product" for node in solution.steps)
 
 
-def _rounded(choice: Choice) -> list[Value]:
-    steps, decisions = choice.solution.steps, choice.solution.decisions
+def _rounded(solution: Solution) -> list[Value]:
+    steps, decisions = solution.steps, solution.decisions
     narrow = (node for node, step in steps.items() if node.kind == "product" and step.is_narrow)
     operands = {value for node in narrow for value in node.inputs}
     return [v for v, found in decisions.items() if found.dtype != "float32" or v in operands]
@@ -197,7 +190,7 @@ def _rounded(choice: Choice) -> list[Value]:
 def observed(
     subject: Subject, options: Options, narrowing: Narrowing, trials: Trials | None = None
 ) -> Observations | None:
-    """What the samples show, if there are any."""
+    """Run the samples, if there are any."""
     if options.samples is None:
         return None
     program = subject.meaning

@@ -42,4 +42,4 @@ def _in_float32(subject: Subject, narrowing: Narrowing) -> Program:
         return program
     stored = {value: Held(value.dtype) for value in floats if value.load}
     problem = Problem(program, {}, narrowing, Mode.PROVED, WITHOUT_FLOAT32, stored=stored)
-    return plan_for(problem, solve(problem), {}).rebuild(program)
+    return plan_for(solve(problem), {}).rebuild(program)

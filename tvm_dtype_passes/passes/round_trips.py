@@ -42,8 +42,7 @@ def _is_a_copy(value: Value) -> bool:
 
 def _rounds(node: Node) -> bool:
     (x,), dtype = node.inputs, node.output.dtype
-    is_rounded = x.producer is not None and x.producer.op == ROUND_TRIPS.get(dtype)
-    return x.dtype not in (dtype, *_EXACT_IN_16_BITS) and not is_rounded
+    return x.dtype not in (dtype, *_EXACT_IN_16_BITS) and not x.made_by(ROUND_TRIPS[dtype])
 
 
 def _with_rounding(node: Node, x: Value) -> list[Value]:

@@ -31,7 +31,7 @@ class ReadOnce:
 def inputs_by_entry(
     program: Program, ranges: Mapping[str, Interval], sample: Any
 ) -> dict[str, list[np.ndarray]]:
-    """A sample serves each entry whose inputs it has, in shapes that the entry takes."""
+    """Give a sample to each entry whose inputs it has, in shapes that the entry takes."""
     sample = less_weights(sample, Conversions(program))
     if len(program.entries) == 1 or not isinstance(sample, Mapping):
         return {program.entry: _arranged(program.main, sample, ranges)}
@@ -50,7 +50,7 @@ def inputs_by_entry(
 
 
 def _arranged(graph: Graph, feeds: Any, ranges: Mapping[str, Interval]) -> list[np.ndarray]:
-    """An object is taken as it comes, as strings are, or else starts empty, as a cache does."""
+    # An object is taken as it comes, as strings are, or else starts empty, as a cache does.
     tensors = [value for value in graph.fed if value.dtype != OBJECT]
     names = {value.name for value in graph.fed if value.dtype == OBJECT}
     objects = {name: feeds[name] for name in names if isinstance(feeds, Mapping) and name in feeds}

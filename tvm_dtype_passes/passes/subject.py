@@ -15,7 +15,7 @@ from .rewrites.constant_folding import folded_constants
 
 
 def _widened_by_tvm(program: Program, dtype: str) -> list[Node]:
-    """What TVM gets wrong in 16 bits, and the bias and activation that work on a product's sums."""
+    """List what TVM gets wrong in 16 bits, and the biases and activations on products' sums."""
     nodes = (node for node in program.walk() if node.kind not in ("product", "move"))
     wrong = (node for node in nodes if not node.has(Trait.CACHE) and remedy(node.op, dtype))
     return [*wrong, *epilogues(program)]
@@ -42,7 +42,7 @@ class Subject:
         return WITHOUT_FLOAT32 if mode is Mode.NARROW_ONLY else ANY_TVM_TARGET
 
     def values_of(self, value: Value) -> Sequence[Value]:
-        """The values of `meaning` that a tensor of `program` stands for."""
+        """List the values of `meaning` that a tensor of `program` stands for."""
         return [value]
 
     def facts(self, of_meaning: Mapping[Value, Facts], mode: Mode) -> Mapping[Value, Facts]:
@@ -50,11 +50,11 @@ class Subject:
         return of_meaning
 
     def after(self, program: Program) -> "Subject":
-        """The subject that a changed `program` is."""
+        """Make the subject for a changed `program`."""
         return self if program is self.program else Subject(program)
 
     def folded(self) -> Mapping[Value, Rewrite]:
-        """The floats of `meaning` that arithmetic on constants gives."""
+        """Fold the floats of `meaning` that arithmetic on constants gives."""
         return folded_constants(self.meaning)
 
     def rewritten(self, rewrites: Mapping[Value, Rewrite]) -> "Subject":

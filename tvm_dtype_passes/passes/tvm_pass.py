@@ -24,7 +24,7 @@ def tvm_pass(name: str, step: Step) -> Pass:
 
 
 def tvm_passes(steps: Mapping[str, Step]) -> list[Pass]:
-    """Passes for one Sequential. Reading is most of their time, so each hands its program on."""
+    """Make passes for one Sequential. Each hands its program on, since reading takes long."""
     handed_on: dict[tvm.IRModule, tuple[dict[Any, Any], Program]] = {}
 
     def as_pass(name: str, step: Step) -> Pass:

@@ -19,7 +19,7 @@ from .converted_weights import Conversions, Fingerprint, Note, require_shape, un
 
 
 def convert_weights(module: tvm.IRModule, weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The weights as `module` now takes them, in the order of its parameters.
+    """Give the weights as `module` now takes them, in the order of its parameters.
 
     Each is converted by value, and rescaled if the passes rescaled it.
     """
@@ -128,7 +128,7 @@ def _converted(data: Any, parameter: Value, conversions: Conversions) -> np.ndar
 
 
 def _held(original: np.ndarray, stored: np.ndarray, parameter: Value) -> np.ndarray:
-    """`stored` in the parameter's dtype, unless an element has overflowed on the way."""
+    """Convert `stored` to the parameter's dtype, unless an element has overflowed on the way."""
     converted = dtypes.convert(stored, parameter.dtype)
     if parameter.is_float and not dtypes.all_finite(converted):
         problem = f"the weight {parameter} cannot hold these values; pass them in weights="
@@ -147,7 +147,7 @@ def _checked(data: Any, parameter: Value, dtype: str | None) -> np.ndarray:
 
 
 def less_weights(feeds: Any, conversions: Conversions) -> Any:
-    """The feeds as the entries take them. They may repeat the weights, with the same values."""
+    """Convert feeds for the entries, and drop repeated weights, whose values must match."""
     if not isinstance(feeds := as_mapping(feeds), Mapping):
         return feeds
     keys, rest = {str(key): key for key in feeds}, dict(feeds)

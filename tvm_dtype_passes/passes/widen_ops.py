@@ -26,7 +26,7 @@ def WidenOps() -> Pass:
 
 
 def widen_for_any_build(program: Program) -> Program:
-    """Writing blocks Relay's rewrites too, but a program that no pass changes is not written."""
+    # Writing blocks Relay's rewrites too, but a program that no pass changes is not written.
     program = widen_ops(program, COMPILES_BFLOAT16_PRODUCTS)
     return block_faulty_rewrites(program) if IR == "relay" else _keep_pools_alone(program)
 
@@ -41,13 +41,13 @@ def widen_ops(program: Program, keeps_bfloat16_products: bool = False) -> Progra
 
 
 def _keep_constants_apart(program: Program) -> Program:
-    """Relay turns (x * 300) * 300 into x * 90000, and folds scales into the weights of products."""
+    # Relay turns (x * 300) * 300 into x * 90000, and folds scales into the weights of products.
     constants, consumers = Constants(program), program.consumers()
 
-    def applies_constant(node: Node | None, *ops: str) -> bool:
-        if node is None or node.op not in ops or node.output.dtype != "float16":
+    def applies_constant(value: Value, *ops: str) -> bool:
+        if not (node := value.made_by(*ops)) or value.dtype != "float16":
             return False
-        return node.output not in constants and any(value in constants for value in node.inputs)
+        return value not in constants and any(operand in constants for operand in node.inputs)
 
     def reaches_product(value: Value) -> bool:
         users = consumers[value]
@@ -55,20 +55,19 @@ def _keep_constants_apart(program: Program) -> Program:
         return any(node.kind == "product" for node in (*users, *onward))
 
     def would_merge(node: Node) -> bool:
-        producers = [value.producer for value in node.inputs]
-        if applies_constant(node, "multiply", "divide"):
-            return reaches_product(node.output) or any(
-                applies_constant(producer, "multiply", "divide", "add") for producer in producers
-            )
-        return applies_constant(node, "add") and any(applies_constant(p, "add") for p in producers)
+        if applies_constant(node.output, "multiply", "divide"):
+            follows = any(applies_constant(v, "multiply", "divide", "add") for v in node.inputs)
+            return follows or reaches_product(node.output)
+        follows = any(applies_constant(value, "add") for value in node.inputs)
+        return follows and applies_constant(node.output, "add")
 
     wide = Retyping(["float32", "float32"], ["float32"])
-    retyped = {node: wide for node in program.walk() if would_merge(node)}
+    retyped = {node: wide for node in program.walk() if node.outputs and would_merge(node)}
     return Plan(retyped=retyped, keep_storage=True).apply(program)
 
 
 def _keep_pools_alone(program: Program) -> Program:
-    """With our guard or cast fused to it, a GPU gives each pixel of a pool a block of threads."""
+    # With our guard or cast fused to it, a GPU gives each pixel of a pool a block of threads.
     consumers = program.consumers()
 
     def would_fuse(node: Node) -> bool:

@@ -83,7 +83,7 @@ class _Solver(State):
         return self.narrow if fits and not self.target.has_full_range else WIDE
 
     def _copy(self, node: Node) -> Step | None:
-        """A cast between floats gives way to those that the new dtypes need."""
+        """Let a cast between floats give way to those that the new dtypes need."""
         x = copied_operand(node)
         if x is None or not x.is_float or x.dtype == "float64":
             return None
@@ -117,7 +117,7 @@ class _Solver(State):
         return step._replace(operands={**wide, **step.operands}) if step else Step(wide, WIDE)
 
     def _move(self, node: Node, operands: Operands) -> Step | None:
-        """A move of one narrow tensor loses nothing, whatever its result needs."""
+        """Narrow a move of one narrow tensor, which loses nothing whatever its result needs."""
         if node.kind != "move" or list(operands) != [0] or self.is_strict:
             return None
         if (x := operands[0]) in self.roots and (x.is_large or x.load):
@@ -161,7 +161,7 @@ class _Solver(State):
         return is_wide and bool(users) and all(are_wide) and not self.is_strict
 
     def _is_a_narrow_bias(self, node: Node) -> bool:
-        """A product that rounds its result may as well round it after its bias."""
+        # A product that rounds its result may as well round it after its bias.
         sums = [v for v in node.inputs if v.producer and v.producer.kind == "product"]
         is_bias = node.has(Trait.SUM) and any(map(self.is_stored, node.inputs))
         return is_bias and len(sums) == 1 and self.is_narrow(self.held.get(sums[0]))

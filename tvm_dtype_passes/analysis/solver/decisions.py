@@ -9,7 +9,7 @@ from .verdicts import Finding
 
 
 def decisions_of(state: State) -> dict[Value, Decision]:
-    """A tensor is narrow if it is stored so, or if narrow ops take it and nothing forbids that."""
+    """Decide on each tensor: narrow if it is stored so, or if narrow ops take it and may."""
     solution = state.solution
     taken: dict[Value, Held] = {}
     obstacles: dict[Value, str] = {}

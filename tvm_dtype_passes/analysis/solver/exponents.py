@@ -22,10 +22,9 @@ _COMBINED = (Scaling.FACTOR, Scaling.DIVISOR, Scaling.BASE)
 def scaling_of(node: Node, position: int) -> Scaling:
     """Look up what a node does with an operand's power of two. Its attributes may change that."""
     attrs, scaling = node.attrs, node.signature.scaling
-    has_a_fill = attrs.get("pad_value") or attrs.get("extrapolation_value")
     if "scaling" in attrs:
         scaling = attrs["scaling"]
-    elif has_a_fill or attrs.get("reduction") == "mul":
+    elif attrs.get("pad_value") or attrs.get("reduction") == "mul":
         scaling = (Scaling.NONE,)
     elif node.op == "cast" and not node.output.is_float:
         scaling = (Scaling.ANY if node.output.dtype == "bool" else Scaling.NONE,)
@@ -37,15 +36,12 @@ def scaling_of(node: Node, position: int) -> Scaling:
 
 
 def _degree(node: Node) -> float:
-    if node.op != "power":
-        return node.signature.degree
-    return node.inputs[1].number or 0
+    return (node.inputs[1].number or 0) if node.op == "power" else node.signature.degree
 
 
 def is_a_limit(node: Node, value: Value) -> bool:
     """Whether an operand is only compared with, so that it may as well overflow."""
-    compares = node.has(Trait.COMPARISON) or node.op in ("clip", "maximum", "minimum")
-    return compares and value.constant is not None
+    return node.has(Trait.COMPARISON | Trait.LIMIT) and value.constant is not None
 
 
 def operands_with(node: Node, *kinds: Scaling) -> list[Value]:
@@ -66,7 +62,7 @@ class Operand(NamedTuple):
 def choose(
     node: Node, operands: Mapping[int, Operand], result: Window, preferred: float
 ) -> tuple[dict[int, float], float]:
-    """The exponents of the operands by position, and that of the results. They may not suit all."""
+    """Choose the operands' exponents by position, and the results'. They may not suit all."""
 
     def having(*kinds: Scaling) -> dict[int, Operand]:
         return {at: x for at, x in operands.items() if scaling_of(node, at) in kinds}
@@ -126,7 +122,7 @@ def _multiplied(
 def preferences(
     nodes: list[Node], windows: Mapping[Value, Window], is_stored: Callable[[Value], bool]
 ) -> dict[Value, float]:
-    """For each computed tensor that has a window, the exponent that its family would best have."""
+    """Find the exponent that each computed tensor's family would best have."""
 
     def members(values: Iterable[Value]) -> list[Value]:
         return [value for value in values if value in windows and not is_stored(value)]
@@ -134,10 +130,11 @@ def preferences(
     groups = [[value] for value in members(windows)]
     for node in nodes:
         groups.append(members([*operands_with(node, Scaling.SHARED), *node.outputs]))
-    families = {value: family for family in joined(groups) for value in family}
     found: dict[Value, float] = {}
+    families: dict[Value, list[Value]] = {}
     limits = {}
-    for family in {id(family): family for family in families.values()}.values():
+    for family in joined(groups):
+        families |= dict.fromkeys(family, family)
         low, high = max(windows[v].low for v in family), min(windows[v].high for v in family)
         limits[family[0]] = Window(low, low, high, low)
         found |= dict.fromkeys(family, max(low, high - COMFORT if high < 0 else 0))
@@ -157,7 +154,7 @@ def preferences(
 
 
 def joined(groups: Iterable[list[T]]) -> list[list[T]]:
-    """The groups, with those that overlap made one."""
+    """Merge the groups that overlap."""
     neighbours: dict[T, list[T]] = {}
     for group in groups:
         for x in group:

@@ -125,6 +125,7 @@ class Solution:
     exact_products: those that may round no operand.
     """
 
+    problem: Problem
     held: dict[Value, Held] = field(default_factory=dict)
     steps: dict[Node, Step] = field(default_factory=dict)
     slots: dict[tuple[str | Graph | Node, int], Held] = field(default_factory=dict)

@@ -80,7 +80,7 @@ class RuntimeScales:
         return is_spared
 
     def candidates(self, product: Node, before: Held | None) -> list[Relative]:
-        """The scales that a product may use, best first.
+        """List the scales that a product may use, best first.
 
         before: the narrow form of its operand, if that is under a scale.
         """
@@ -118,7 +118,7 @@ class RuntimeScales:
         return proved_window(relative.peak, tolerance, self.target)
 
     def relative(self, value: Value, scale: RuntimeScale) -> Relative:
-        """A tensor with a bound of its own, such as a bias, has one under the least scale."""
+        """Bound a tensor under a scale. A bound of its own, as of a bias, is over the least."""
         if (found := self.bounds.get(value)) and found.scale is scale:
             return found
         peak = self.facts[value].bound.peak if value in self.facts else math.inf
@@ -133,7 +133,7 @@ class RuntimeScales:
         return Relative(x.scale, peak * _ROUNDING)
 
     def after(self, node: Node) -> Relative | None:
-        """The bound of any other node's result, if its rows or images are those of its operand."""
+        """Bound any other node's result, if its rows or images are those of its operand."""
         measured = [value for value in node.inputs if value in self.bounds]
         if not (measured and len(node.outputs) == 1 and node.output in self.facts):
             return None

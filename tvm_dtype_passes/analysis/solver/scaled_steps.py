@@ -67,7 +67,7 @@ class ScaledSteps(RuntimeScales):
         return step
 
     def _operand(self, value: Value, relative: Relative, result: Value | None = None) -> Operand:
-        """`result` is that of a sum, whose tolerance is all that a term of it needs."""
+        # `result` is that of a sum, whose tolerance is all that a term of it needs.
         window = self.window(value if result is None else result, relative)
         if relative.scale.source is value:
             return Operand(window, 0)

@@ -26,7 +26,7 @@ class State(Verdicts):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.solution = Solution(exact_products=self.exact_products)
+        self.solution = Solution(problem, exact_products=self.exact_products)
         self.held, self.narrow = self.solution.held, Held(self.target.name)
         self.widened = {*self.support.widened(problem.program, self.target.name)}
         self.widened |= self.fused if self.support.wide_products else set()

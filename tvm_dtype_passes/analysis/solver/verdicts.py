@@ -91,8 +91,8 @@ class Verdicts:
             self.wide.setdefault(value, Finding("unproven", _doubt(window)))
 
     def _keep_operands_of_norms(self) -> None:
-        """A written-out norm takes float32. A narrow operand would be stored twice, and its cast
-        would part the norm from the residual sum that runtimes fuse with it."""
+        """Keep a written-out norm's operand float32. A narrow one would be stored twice, and its
+        cast would part the norm from the residual sum that runtimes fuse with it."""
         reasons: dict[Value, str] = {}
         for node in (node for node in self.nodes if node.outputs and node.output in self.facts):
             if (pattern := self.facts[node.output].pattern) and pattern.norm:
@@ -124,7 +124,7 @@ class Verdicts:
         return roots
 
     def _exact_products(self) -> set[Node]:
-        """A weight that only they take is not rounded, since a runtime would widen it anyway."""
+        """Find the products that may not round. Their own weights stay wide, as they are used."""
         products = (node for node in self.nodes if node.kind == "product")
         found = {node for node in products if not self.exact.isdisjoint(node.tensors)}
         others = (n for n in self.nodes if n not in found and not self.roots.keys() & n.outputs)
@@ -137,7 +137,7 @@ class Verdicts:
         return found
 
     def _activations(self) -> set[Node]:
-        """Such a pattern is right even where a step overflows, as the cube in a GELU may."""
+        """Narrow whole activations. They are right even if a step, as GELU's cube, overflows."""
         known = ((v, facts.pattern) for v, facts in self.facts.items() if v.constant is None)
         patterns = {value: pattern for value, pattern in known if pattern}
         groups: dict[Node, list[Node]] = {}
@@ -162,7 +162,7 @@ class Verdicts:
         return fused
 
     def _give_up_headroom(self) -> None:
-        """A tensor that an op needs at its true size gains nothing by a scale. Nor does a mask."""
+        """Leave masks, and tensors that an op needs at their true size, unscaled if they fit."""
         unscaled = [value for node in self.fused for value in node.tensors]
         for node in (node for node in self.nodes if node.kind != "control"):
             unscaled += operands_with(node, Scaling.NONE)
@@ -171,7 +171,7 @@ class Verdicts:
         unscaled += reachable(scores, back_edges(joins))
         for graph in self.problem.program.entry_graphs():
             # One rare token may take a residual stream far beyond its samples.
-            streams = {v for v in graph.outputs if v.producer and v.producer.op == "add"}
+            streams = {v for v in graph.outputs if v.made_by("add")}
             unscaled += {*graph.inputs, *graph.outputs} - (set() if self.is_strict else streams)
         for value in self.windows.keys() & unscaled:
             self.windows[value] = self.windows[value].without_headroom()
@@ -218,7 +218,7 @@ class Verdicts:
                 self.windows[result] = window.up_to(max(high + COMFORT, window.low))
 
     def _require_enough_bits(self, node: Node) -> None:
-        """A scale fixes a range, and never a lack of precision."""
+        """Refuse a node that lacks precision, which no scale can add."""
         mixed = option_text("precision", "mixed")
         if node.is_foreign and not node.attrs.get("is_onnx"):
             raise Error(f"{node.attrs.get('kernel', node.op)!r} cannot change its dtypes")

@@ -52,14 +52,14 @@ def intersection(windows: Iterable[Window]) -> Window:
 
 
 def fitting(peak: float, target: Format) -> float:
-    """The least exponent under which this number fits."""
+    """Find the least exponent under which this number fits."""
     if not 0 < peak < math.inf:
         return math.inf if peak else -_FAR
     return max(math.ceil(math.log2(max(peak / target.largest, 2.0**-_FAR))), -_FAR)
 
 
 def keeping(tolerance: float, target: Format) -> float:
-    """The largest exponent under which underflow takes no more than this."""
+    """Find the largest exponent under which underflow takes no more than this."""
     if not 0 < tolerance < math.inf:
         return _FAR if tolerance else -math.inf
     return min(math.floor(math.log2(tolerance) - math.log2(target.loss)), _FAR)
@@ -71,7 +71,7 @@ def proved_window(peak: float, tolerance: float, target: Format) -> Window:
 
 
 def window_of(facts: Facts, mode: Mode, target: Format) -> Window:
-    """A proof takes the place of the samples' headroom, unless it asks for a larger scale."""
+    """Find a tensor's window. A proof replaces the samples' headroom, unless it scales more."""
     if target.has_full_range:
         is_huge = facts.is_constant and facts.bound.peak > target.largest
         return proved_window(math.inf, 0, target) if is_huge else ONLY_ZERO

@@ -50,7 +50,7 @@ def cast_inputs(program: Program, spec: Spec) -> Program:
 
 
 def restore_input(program: Program, old: Value, entry: Entry, x: Value) -> Value:
-    """What the model expects, from what it is now given."""
+    """Emit what the model expects, from what it is now given."""
     if isinstance(entry, Quantized):
         return convert_quantized(x, old.dtype, entry, old.name)
     may_be_quantized = old.dtype in dtypes.INTEGERS and dtypes.is_float(entry)

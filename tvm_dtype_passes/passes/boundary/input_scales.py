@@ -8,13 +8,13 @@ from ...graph import dims
 from ...graph.program import Node, Program, Role, Value, reachable
 from ...graph.signatures import Trait
 from ...reference.constants import Constants
-from .scale_flow import QNN, QNN_PRODUCTS, integer_flows, lost, scale_sources
+from .scale_flow import QNN, QNN_PRODUCTS, integer_flows, keeps_axes_of, lost, scale_sources
 
 _QNN_BINARY = ("add", "subtract", "mul")
 
 
 def input_scale(program: Program, value: Value) -> tuple[np.ndarray, np.ndarray] | None:
-    """The scale and zero point of an input. None says that it is a plain integer."""
+    """Find the scale and zero point of an input. None says that it is a plain integer."""
     if found := as_consumed(program, value):
         return found
     consumers = program.consumers()
@@ -25,7 +25,7 @@ def input_scale(program: Program, value: Value) -> tuple[np.ndarray, np.ndarray]
 
 
 def as_consumed(program: Program, value: Value) -> tuple[np.ndarray, np.ndarray] | None:
-    """The scale and zero point with which the graph dequantizes `value`, or a part of it."""
+    """Find the scale and zero point with which the graph dequantizes all or part of `value`."""
     consumers, constants = program.consumers(), Constants(program)
     found = []
     pending: list[tuple[Value, tuple[Node, ...]]] = [(value, ())]
@@ -53,7 +53,7 @@ def as_consumed(program: Program, value: Value) -> tuple[np.ndarray, np.ndarray]
 def _read_by(
     node: Node, value: Value, consumers: dict[Value, list[Node]]
 ) -> tuple[Value, Value | int, int | None] | None:
-    """The scale and zero point with which a node reads `value`, and the axis that they lie on."""
+    """Find the scale and zero point with which a node reads `value`, and their axis."""
     name, position = node.op.removeprefix(QNN), node.inputs.index(value)
     if node.op.startswith(QNN) and name in QNN_PRODUCTS:
         return node.inputs[4 + position], node.inputs[2 + position], 0
@@ -96,7 +96,7 @@ def _moved_back(
     moves: tuple[Node, ...],
     constants: Constants,
 ) -> np.ndarray:
-    """A parameter of `at`, for the value that `moves` made it from."""
+    """Carry a parameter of `at` back to the value that `moves` made it from."""
     given = constants[parameter] if isinstance(parameter, Value) else parameter
     array = np.asarray(given, "float64")
     if (array == array.flat[0]).all():
@@ -105,14 +105,11 @@ def _moved_back(
     array = array.reshape(shape if axis is None else np.roll(shape, axis + 1))
     for node in moves:
         before, after = node.inputs[0].shape, node.output.shape
+        keeps_places = node.op == "pad" or node.kind == "elementwise" or node.has(Trait.POOL)
         if node.op == "transpose":
             array = array.transpose(np.argsort(node.attrs["axes"]))
         elif node.has(Trait.RESHAPE) and dims.is_static(before):
             array = np.broadcast_to(array, after).reshape(before)
-        elif (
-            any(own != 1 and old != new for own, old, new in zip(array.shape, before, after))
-            or len(before) != len(after)
-            or not (node.op == "pad" or node.kind == "elementwise" or node.has(Trait.POOL))
-        ):
+        elif not (keeps_places and keeps_axes_of(node, array.shape)):
             raise lost(node)
     return array

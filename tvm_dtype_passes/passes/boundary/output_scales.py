@@ -12,7 +12,7 @@ from ...graph.program import Node, Program, Role, Value, reachable
 from ...graph.signatures import Trait
 from ...reference.constants import Constants
 from .input_scales import as_consumed
-from .scale_flow import QNN, QNN_PRODUCTS, integer_flows, lost, scale_sources
+from .scale_flow import QNN, QNN_PRODUCTS, integer_flows, keeps_axes_of, lost, scale_sources
 
 Get: TypeAlias = Callable[[Value], Value]  # from a value of the old graph to that of the new
 
@@ -56,7 +56,7 @@ def _followed(program: Program, output: Value, get: Get) -> Parameters | None:
 
 
 def _stated(node: Node, get: Get) -> Parameters | None:
-    """The parameters that a quantizing node has among its operands."""
+    """Find the parameters that a quantizing node has among its operands."""
 
     def placed(value: Value, axis: int | None) -> Value:
         if axis is None:
@@ -81,7 +81,7 @@ def _stated(node: Node, get: Get) -> Parameters | None:
 
 
 def _behind(value: Value, *ops: str) -> Node | None:
-    """The node that gave `value`, seen through casts, guards and `ops`."""
+    """Find the node that gave `value`, seen through casts, guards and `ops`."""
     while (node := uncast(value).producer) and node.op in ("where", *ops):
         value = node.inputs[-1 if node.op == "where" else 0]
     return node
@@ -99,7 +99,9 @@ def _carried(
     if is_alone and (keeps_places or all(dims.size(v.shape) == 1 for v in first)):
         return first if keeps_places else Parameters(*(reshape(value, ()) for value in first))
     if len(known) == len(sources) == 1 and (node.op == "pad" or node.has(Trait.POOL)):
-        return _along_untouched_axes(node, first)
+        if not all(keeps_axes_of(node, value.shape) for value in first):
+            raise lost(node)
+        return first
     if node.kind != "move" or not known.keys() >= set(node.data):
         raise lost(node)
 
@@ -112,15 +114,6 @@ def _carried(
         return repeat(node, operands, ["float32"] * len(node.outputs))[node.outputs.index(result)]
 
     return Parameters(moved(0), moved(1))
-
-
-def _along_untouched_axes(node: Node, parameters: Parameters) -> Parameters:
-    before, after = node.inputs[0].shape, node.output.shape
-    for value in parameters:
-        sizes = zip(value.shape[::-1], before[::-1], after[::-1])
-        if len(before) != len(after) or any(own != 1 and old != new for own, old, new in sizes):
-            raise lost(node)
-    return parameters
 
 
 def _constant_parameters(program: Program, value: Value) -> Parameters | None:

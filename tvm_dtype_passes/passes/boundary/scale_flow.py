@@ -1,9 +1,10 @@
-"""Which ops keep an integer's scale. Where no rule says so, we refuse and do not guess."""
+"""Says which ops keep an integer's scale. Where no rule says so, we refuse and do not guess."""
 
 from collections.abc import Iterator
 
 from ...dtypes import INTEGERS
 from ...errors import Error
+from ...graph.dims import Shape
 from ...graph.program import Node, Program, Value
 from ...graph.signatures import SHUFFLES, Trait
 from ...reference.constants import Constants
@@ -15,7 +16,7 @@ QNN_PRODUCTS = ("conv2d", "conv2d_transpose", "dense", "batch_matmul")
 
 
 def scale_sources(result: Value, constants: Constants) -> list[Value]:
-    """The operands whose scale a result has."""
+    """List the operands whose scale a result has."""
     node = result.producer
     if node is None or _is_position(result):
         return []
@@ -30,7 +31,7 @@ def scale_sources(result: Value, constants: Constants) -> list[Value]:
 
 
 def integer_flows(program: Program) -> Iterator[tuple[Value, Value]]:
-    """Each integer with one that is computed from its amount, by any op at all."""
+    """Pair each integer with one that is computed from its amount, by any op at all."""
     for source, result in program.flows():
         if source.dtype in INTEGERS and result.dtype in INTEGERS and not _is_position(result):
             node = result.producer
@@ -39,6 +40,13 @@ def integer_flows(program: Program) -> Iterator[tuple[Value, Value]]:
                     yield source, result
             elif source in _data(node):
                 yield source, result
+
+
+def keeps_axes_of(node: Node, parameter: Shape) -> bool:
+    """Whether a node keeps its rank, and the size of each axis along which a parameter varies."""
+    before, after = node.inputs[0].shape, node.output.shape
+    sizes = zip(parameter[::-1], before[::-1], after[::-1])
+    return len(before) == len(after) and all(own == 1 or old == new for own, old, new in sizes)
 
 
 def lost(node: Node | None) -> Error:

@@ -98,7 +98,7 @@ class Spec:
         return entry if isinstance(entry, Quantized) else dtypes.parse(entry)
 
     def resolve(self, names_by_function: Mapping[str, Sequence[str]]) -> dict[Place, Entry]:
-        """What is asked of each position. A key serves each function that has it.
+        """Find what is asked of each position. A key serves each function that has it.
 
         A name or a position wins over an `fnmatch` pattern.
         """

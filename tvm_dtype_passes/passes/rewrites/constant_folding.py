@@ -15,7 +15,7 @@ _MOST_GROWTH = 2**22  # elements of a folded constant that is larger than its op
 
 
 def folded_constants(program: Program) -> dict[Value, Rewrite]:
-    """The floats that arithmetic on constants gives, and that something else takes."""
+    """Fold the floats that arithmetic on constants gives, and that something else takes."""
     constants, consumers, returned = Constants(program), program.consumers(), program.returned()
     computed: set[Value] = set()
     found = {}

@@ -13,8 +13,8 @@ def with_exact_floors(program: Program) -> Program:
     """Gives whatever equals a floor the floor's logarithm, since a scale may round the floor."""
     plan = Plan()
     for node in (node for node in program.walk() if node.op in ("log", "log2", "log10")):
-        source = uncast(node.inputs[0]).producer
-        if source and source.op in ("maximum", "clip", "add") and node.output.dtype == "float32":
+        source = uncast(node.inputs[0]).made_by("maximum", "clip", "add")
+        if source and node.output.dtype == "float32":
             for floor in (x for x in (v.number for v in source.inputs[:2]) if x and x > 0):
                 plan.replaced[node] = functools.partial(_logarithm, floor)
     return plan.apply(program)

@@ -1,24 +1,21 @@
 """Gives a mask a number that float16 holds, in the place of its -1e9 or -3e38."""
 
 import functools
-from collections.abc import Container, Mapping
+from collections.abc import Container
 
 import numpy as np
 
 from ... import dtypes
+from ...analysis.patterns import Consumers
 from ...graph.builder import constant, once, op, repeat
 from ...graph.casts import cast, is_copy
 from ...graph.plan import Plan
-from ...graph.program import Node, Program, Value, reachable
+from ...graph.program import Node, Program, Value, back_edges, reachable
 from ...graph.signatures import Scaling, Trait
 
 MASK = 24576.0  # two of them and a score still fit
 _LEAST_MASK = 30000
 _ABSORBS = 1e8  # from here on a mask swallows the score that is added to it, in float32
-
-_CARRIERS = ("full", "negative", "maximum", "minimum", "clip")
-
-Consumers = Mapping[Value, list[Node]]
 
 
 def with_small_masks(program: Program) -> Program:
@@ -35,11 +32,13 @@ def with_small_masks(program: Program) -> Program:
             carriers |= flow
             absorbing |= flow if (np.abs(array[_is_huge(array)]) >= _ABSORBS).all() else set()
     sizes = [np.abs(x[_is_huge(x)]) for x in (dtypes.widen(mask.array()) for mask in plan.bound)]
+    softmaxed = (node.inputs[0] for node in program.walk() if node.has(Trait.SOFTMAX))
+    scores = reachable(softmaxed, back_edges(n for n in program.walk() if _carries(n, ())))
     for node in (node for node in program.walk() if not carriers.isdisjoint(node.inputs)):
-        if node.has(Trait.COMPARISON) or node.op in ("maximum", "minimum", "clip"):
+        if node.has(Trait.COMPARISON | Trait.LIMIT):
             least, most = min(x.min() for x in sizes), max(x.max() for x in sizes)
             plan.replaced[node] = functools.partial(_with_small_limits, least, most)
-        elif node.op == "add" and (place := _masking(node, absorbing, consumers)) is not None:
+        elif node.op == "add" and (place := _masking(node, absorbing, scores)) is not None:
             is_masked = node.inputs[1 - place] in carriers
             plan.replaced[node] = functools.partial(_absorbed, place, is_masked)
     return plan.apply(program)
@@ -60,7 +59,7 @@ def _may_be_a_mask(value: Value) -> bool:
 
 
 def _flow_of(mask: Value, consumers: Consumers, computed: Container[Value]) -> set[Value] | None:
-    """The tensors that hold the mask, if a sum or a choice brings it to ops that saturate."""
+    """Find the tensors that hold the mask, if a sum or a choice brings it to ops that saturate."""
     flow, steps, saturated, is_attended = {mask: None}, [], [], False
     pending = [mask]
     for value in pending:
@@ -83,11 +82,12 @@ def _flow_of(mask: Value, consumers: Consumers, computed: Container[Value]) -> s
 def _carries(node: Node, computed: Container[Value]) -> bool:
     if node.op == "multiply":  # a huge factor of what a product has computed is a real number
         return node.output not in computed
-    return is_copy(node) or node.kind == "move" or node.has(Trait.SUM) or node.op in _CARRIERS
+    moves = is_copy(node) or node.kind == "move" or node.op in ("full", "negative")
+    return moves or node.has(Trait.SUM | Trait.LIMIT)
 
 
 def _with_small_limits(least: float, most: float, node: Node, *operands: Value) -> list[Value]:
-    """A threshold keeps its place beside the masks: before them, among them or beyond them."""
+    """Move each threshold to keep its place: before the masks, among them or beyond them."""
 
     def moved(x: Value) -> Value:
         if x.constant is None or not x.is_float:
@@ -100,11 +100,11 @@ def _with_small_limits(least: float, most: float, node: Node, *operands: Value) 
     return repeat(node, list(map(moved, operands)), [value.dtype for value in node.outputs])
 
 
-def _masking(node: Node, absorbing: set[Value], consumers: Consumers) -> int | None:
-    """Which term of a sum is a mask that may hide a whole row, and swallow its scores."""
+def _masking(node: Node, absorbing: set[Value], scores: Container[Value]) -> int | None:
+    """Find the term of a sum that is a mask, and may hide a whole row and swallow its scores."""
     places = [at for at, v in enumerate(node.inputs) if v in absorbing and _is_synthetic(v)]
     places = [at for at in places if not _is_synthetic(node.inputs[1 - at])]
-    if not places or not _leads_to_a_softmax(node.output, consumers):
+    if not places or node.output not in scores:
         return None
     mask = node.inputs[places[0]]
     if mask.constant is not None:
@@ -127,17 +127,8 @@ def _is_synthetic(value: Value) -> bool:
     return True
 
 
-def _leads_to_a_softmax(value: Value, consumers: Consumers) -> bool:
-    pending = [value]
-    for x in pending:
-        if any(node.has(Trait.SOFTMAX) for node in consumers[x]):
-            return True
-        pending += [v for node in consumers[x] if _carries(node, ()) for v in node.outputs]
-    return False
-
-
 def _absorbed(place: int, is_masked: bool, node: Node, *operands: Value) -> list[Value]:
-    """Beside the small mask a score would still count, so a hidden one is cleared first."""
+    """Clear the hidden scores before the sum, since beside a small mask they would count."""
     mask, scores = operands[place], operands[1 - place]
     is_seen = once((mask, "seen"), lambda: mask > -MASK / 2)
     if is_masked:

@@ -32,13 +32,8 @@ def _norm(norm: Norm, x: Value, *rest: Value) -> Value:
     x, *vectors = (cast(value, "float32") for value in (x, *rest))
     gamma = None if norm.gamma is None else vectors.pop(0)
     beta = None if norm.beta is None else vectors.pop(0)
-    sizes = [size if axis in norm.axes else 1 for axis, size in enumerate(x.shape)]
-
-    def is_a_line(vector: Value | None) -> bool:
-        return vector is not None and [1] * (x.rank - vector.rank) + list(vector.shape) == sizes
-
-    has_gamma = is_a_line(gamma) and norm.factor == 1
-    has_beta = is_a_line(beta) and norm.is_centred and (has_gamma or gamma is None)
+    has_gamma = norm.takes(gamma) and norm.factor == 1
+    has_beta = norm.takes(beta) and norm.is_centred and (has_gamma or gamma is None)
     parameters = [gamma if has_gamma else norm.factor, *[beta if has_beta else 0] * norm.is_centred]
     y = _along_one_axis(x, norm.axes, norm.epsilon, *parameters)  # type: ignore[arg-type]
     y = y if gamma is None or has_gamma else y * gamma
@@ -48,7 +43,7 @@ def _norm(norm: Norm, x: Value, *rest: Value) -> Value:
 def _along_one_axis(
     x: Value, axes: Sequence[int], epsilon: float, *parameters: Value | float
 ) -> Value:
-    """An RMS norm with one parameter, and a layer norm with two."""
+    """Emit an RMS norm with one parameter, or a layer norm with two."""
     order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
     transposed, last = permute(x, order), x.rank - len(axes)
     lines = reshape(transposed, (*transposed.shape[:last], dims.size(transposed.shape[last:])))

@@ -112,7 +112,7 @@ def _step(
 
 
 def _divided(x: Value, divisor: int) -> tuple[Value, Value]:
-    """The quotient and the remainder, as C gives them. Qualcomm's NPU computes Mod in float16."""
+    """Emit C's quotient and remainder without Mod, which Qualcomm's NPU computes in float16."""
     quotient = x / divisor
     return quotient, x - quotient * divisor
 

@@ -26,7 +26,7 @@ def step_functions(program: Program) -> dict[Value, Rewrite]:
 
 
 def _search(starts: np.ndarray, levels: np.ndarray, x: Value) -> Value:
-    """`levels[n]` from `starts[n]` on, by bisection. A start without a level stops the model."""
+    """Emit a bisection for `levels[n]` from `starts[n]` on. A missing level stops the model."""
     x, place = cast(x, "int64"), constant(0, "int64")
     for bit in reversed(range((len(starts) - 1).bit_length())):
         further = op.minimum(place + 2**bit, len(starts) - 1)
@@ -38,7 +38,7 @@ def _search(starts: np.ndarray, levels: np.ndarray, x: Value) -> Value:
 
 
 def _from_an_integer(last: Node) -> list[Node]:
-    """The nodes from a cast of an integer to this one, if none makes its operand's order turn."""
+    """List the nodes from a cast of an integer to this one, if all keep their operand's order."""
     chain = [last]
     while dtypes.is_float((x := _varying(chain[-1])).dtype):
         if not (x.producer and _keeps_order(x.producer)):
@@ -66,7 +66,7 @@ def _keeps_order(node: Node) -> bool:
 
 
 def _as_a_search(chain: list[Node]) -> Rewrite | None:
-    """Gives None if there are too many steps. A NaN, as of log(-1), counts as the lowest."""
+    """Rewrite a chain, unless it has too many steps. A NaN, as of log(-1), counts as lowest."""
     x, result = chain[0].inputs[0], chain[-1].output
     interpreter = Interpreter(Program({"main": Graph([x], chain, [result])}, []))
     wide = Interpreter(Program({"main": Graph([x], chain[:-1], chain[-1].inputs)}, []))
