@@ -51,6 +51,19 @@ def test_floors_and_epsilons_keep_their_meaning(body, k):
     assert_same_meaning(model(body, k=k, i=[-1]), feeds, 1e-4)
 
 
+def test_a_factor_after_a_norms_bias_is_not_its_weight():
+    body = """m = ReduceMean(x, i)  d = Sub(x, m)  q = Mul(d, d)  v = ReduceMean(q, i)
+        s = Sqrt(v)  k = Reciprocal(s)  a = Mul(x, k)  o = Mul(m, k)  h = Sub(bias, o)
+        n = Add(a, h)  y = Mul(n, gain)"""
+    source = model(body, i=[-1], bias=np.ones(8), gain=np.linspace(1, 3, 8))
+    assert_same_meaning(source, [[noise(4, 8)]], 1e-4)
+
+
+def test_a_large_gain_with_an_offset_is_no_mask():
+    source = model("a = Mul(x, gain)  b = Sub(a, offset)  y = Sigmoid(b)", gain=4e4, offset=2)
+    assert_same_meaning(source, [[noise(4, 8) / 2e4]], 1e-6)
+
+
 def test_silence_has_the_level_of_its_floor():
     source = model("q = Mul(x, x)  e = Max(q, k)  y = Log(e)", k=1e-10)
     built = dp.compile(source, precision="float16", samples=[{"x": noise(4, 8) * 300}])

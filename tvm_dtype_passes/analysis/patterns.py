@@ -96,7 +96,8 @@ def _with_its_parameters(norm: Norm, consumers: Consumers, returned: set[Value])
     """Extends a norm by the weight that it is multiplied by, and the bias that is then added."""
     for op, field in ("multiply", "gamma"), ("add", "beta"):
         value = norm.result
-        while getattr(norm, field) is None and len(consumers[value]) == 1 and value not in returned:
+        is_open = norm.beta is None and getattr(norm, field) is None  # a bias comes last
+        while is_open and len(consumers[value]) == 1 and value not in returned:
             (user,) = consumers[value]
             if is_copy(user):
                 value = user.output

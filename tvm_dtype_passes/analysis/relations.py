@@ -54,6 +54,8 @@ class Relations:
         """Bound a node's result by the relations alone."""
         if self._has_unit_rows(node, operands):
             self.unit_rows.add(node.output)
+        else:  # it may have had them under other bounds, in an earlier call or round
+            self.unit_rows.discard(node.output)
         if rows := self._rows_of(node):
             self._rows[node.output] = rows
         if node.op == "multiply" and uncast(node.inputs[0]) is uncast(node.inputs[1]):
@@ -70,8 +72,10 @@ class Relations:
             return node.attrs["axis"] == last
         if node.op == "divide":
             return _is_share_of_sum(node, operands, over=last)
-        is_cleared = node.op == "where" and operands[1] == ZERO
-        return (node.inputs[-1] if is_cleared else _with_the_same_rows(node)) in self.unit_rows
+        if node.op == "where" and operands[1] == ZERO:
+            is_stretched = node.inputs[-1].shape[-1:] == (1,) != node.output.shape[-1:]
+            return node.inputs[-1] in self.unit_rows and not is_stretched
+        return _with_the_same_rows(node) in self.unit_rows
 
     def _rows_of(self, node: Node) -> Rows | None:
         if node.has(Trait.NORM):

@@ -74,8 +74,15 @@ def _flow_of(mask: Value, consumers: Consumers, computed: Container[Value]) -> s
                 steps += [(value, result) for result in node.outputs]
             elif not (node.has(Trait.COMPARISON | Trait.TEST) or node.op == "shape_of"):
                 return None
+    is_past_doubt = np.abs(mask.array()).max() >= _ABSORBS
+
+    def joins(node: Node) -> bool:
+        """Whether it brings a mask to scores. `x * 4e4 - 2` has none, and means its number."""
+        has_scores = any(value not in flow and not value.is_known for value in node.inputs)
+        return node.op == "where" or (node.has(Trait.SUM) and (has_scores or is_past_doubt))
+
     nodes = filter(None, (value.producer for value in flow))
-    joined = reachable((n.output for n in nodes if n.has(Trait.SUM) or n.op == "where"), steps)
+    joined = reachable((node.output for node in nodes if joins(node)), steps)
     return set(flow) if (is_attended or saturated) and all(v in joined for v in saturated) else None
 
 
