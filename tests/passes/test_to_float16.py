@@ -260,13 +260,13 @@ def rescaled_error(source, feeds):
     subject = for_float16_alone(Subject(source), options.narrowing)
     fixed = fixed_slots(subject.program, options, options.narrowing.sources)
     planner = Planner(subject, options, options.narrowing, fixed, measures=False)
-    choice = planner.choose()
-    held, steps = choice.solution.held, choice.solution.steps
+    solution = planner.choose()
+    held, steps = solution.held, solution.steps
     held |= {value: form._replace(dtype="float32") for value, form in held.items()}
     for node, step in steps.items():
         operands = {at: form._replace(dtype="float32") for at, form in step.operands.items()}
         steps[node] = Step(operands, step.result._replace(dtype="float32"))
-    programs = planner.build(choice), source
+    programs = planner.build(solution), source
     wide = (Interpreter(p, OpaqueRunner(p), unrounded=HALVES) for p in programs)
     return max(map(relative_error, *(x.run(list(feeds.values())) for x in wide)))
 
