@@ -64,6 +64,12 @@ def test_a_large_gain_with_an_offset_is_no_mask():
     assert_same_meaning(source, [[noise(4, 8) / 2e4]], 1e-6)
 
 
+@pytest.mark.parametrize("gain", [4e4, -4e4, 1e9])
+def test_a_large_gain_beside_another_term_is_no_mask(gain):
+    source = model("a = Mul(x, gain)  t = Cos(x)  b = Add(a, t)  y = Sigmoid(b)", gain=gain)
+    assert_same_meaning(source, [[noise(4, 8) / gain]], 1e-6)
+
+
 def test_silence_has_the_level_of_its_floor():
     source = model("q = Mul(x, x)  e = Max(q, k)  y = Log(e)", k=1e-10)
     built = dp.compile(source, precision="float16", samples=[{"x": noise(4, 8) * 300}])

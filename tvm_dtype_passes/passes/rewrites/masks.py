@@ -10,7 +10,7 @@ from ...analysis.patterns import Consumers
 from ...graph.builder import constant, once, op, repeat
 from ...graph.casts import cast, is_copy
 from ...graph.plan import Plan
-from ...graph.program import Node, Program, Value, back_edges, reachable
+from ...graph.program import Node, Program, Value, back_edges, edges, reachable
 from ...graph.signatures import Scaling, Trait
 
 MASK = 24576.0  # two of them and a score still fit
@@ -22,9 +22,13 @@ def with_small_masks(program: Program) -> Program:
     consumers, plan = program.consumers(), Plan()
     results = (v for node in program.walk() if node.kind == "product" for v in node.outputs)
     computed = reachable(results, program.flows()).keys()
+    # A float input is a real number too, unless it is turned into a mask as `1 - m`.
+    steps = edges(node for node in program.walk() if not _complements(node))
+    real = reachable((value for value in program.inputs() if value.is_float), steps).keys()
     returned, carriers, absorbing = program.returned(), set(), set()
     for mask in filter(_may_be_a_mask, consumers):
-        flow = _flow_of(mask, consumers, computed)
+        is_infinity = mask.array().min() <= -_ABSORBS
+        flow = _flow_of(mask, consumers, computed if is_infinity else computed | real)
         if flow and returned.isdisjoint(flow):
             array = dtypes.widen(mask.array())
             small = np.where(_is_huge(array), np.sign(array) * MASK, array)
@@ -42,6 +46,11 @@ def with_small_masks(program: Program) -> Program:
             is_masked = node.inputs[1 - place] in carriers
             plan.replaced[node] = functools.partial(_absorbed, place, is_masked)
     return plan.apply(program)
+
+
+def _complements(node: Node) -> bool:
+    takes_one = node.has(Trait.SUM) and any(value.number in (1, -1) for value in node.inputs)
+    return takes_one or not all(value.is_float for value in node.outputs)
 
 
 def _is_huge(array: np.ndarray) -> np.ndarray:
