@@ -173,7 +173,8 @@ def _norms_before_poles(graph: _Graph) -> Found:
     poles = dict(_poles(graph))
     reached = reachable(poles, graph.steps_back[Reach.TO_PRODUCT])
     norms = (node for node in graph.having(Trait.NORM) if node.output in reached)
-    return ((node.inputs[0], poles[reached[node.output]]) for node in norms)
+    tiny = (node for node in norms if not graph.sizes.overall(node.inputs[0], ASSURED))
+    return ((node.inputs[0], poles[reached[node.output]]) for node in tiny)
 
 
 def makes_integers(node: Node) -> bool:
@@ -350,9 +351,9 @@ RULES = [
     Rule(_raw_differences, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_cancelled_offsets, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_offsets, Reach.NONE, is_exact=True, is_about_bits=True),
+    Rule(_norms_before_poles, Reach.TO_ACTIVATION, is_exact=True),
     Rule(_masks, Reach.NONE),
     Rule(_poles, Reach.TO_PRODUCT),
-    Rule(_norms_before_poles, Reach.NONE),
     Rule(_decisions, Reach.TO_PRODUCT),
     Rule(_integers, Reach.TO_PRODUCT),
     Rule(_unknown_ops, Reach.NONE),

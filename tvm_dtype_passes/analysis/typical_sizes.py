@@ -290,9 +290,15 @@ def _power(sizes: Sizes, node: Node, result: Value) -> Size:
     if node.op == "power":
         low, high = sizes.bounds[node.inputs[1]]
         degree = low if low == high else 0
-    if degree <= 0:
+    if not 0 < degree <= 2:  # a higher power spreads its elements too far to have a usual size
         return _cases((0, 0, 1), result)
     return _aligned(sizes[node.inputs[0]], result) ** degree
+
+
+def _extreme(sizes: Sizes, node: Node, result: Value) -> Size:
+    """Take the size of the smallest channel, which wins where the others have the wrong sign."""
+    axes = tuple(axis + 1 for axis in node.attrs["axes"])
+    return sizes[node.inputs[0]].min(axes, keepdims=node.attrs["keepdims"])
 
 
 def _transposed(sizes: Sizes, node: Node, result: Value) -> Size:
@@ -339,6 +345,7 @@ _RULES: dict[str, Callable[[Sizes, Node, Value], Size]] = {
     "multiply": lambda sizes, node, y: _combined(np.multiply, [sizes[v] for v in node.inputs], y),
     "transpose": _transposed,
     "prelu": lambda sizes, node, y: sizes[node.inputs[0]],
+    **dict.fromkeys(["max", "min"], _extreme),
     "divide": _quotient,
     "slice": _sliced,
     "take": _looked_up,
