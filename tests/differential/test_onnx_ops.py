@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from onnx_models import assert_close
 from random_models import Draft, on_onnx_runtime, seeds
 from routes import assert_each, compiled, interpreted, stock_build
@@ -143,6 +144,8 @@ def test_each_op_agrees_with_onnx_runtime(seed):
 
     def compare(name, got, expected):
         assert got.dtype == expected.dtype
+        if name.startswith("MaxPool"):  # ONNX Runtime starts from the lowest number, not from -inf
+            expected = np.where(expected == np.finfo(expected.dtype).min, -np.inf, expected)
         assert_close([got], [expected], atol=1e-5 if name.startswith(CANCELLING) else 0)
 
     for route in interpreted, compiled, stock_build:
