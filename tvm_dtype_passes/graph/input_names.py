@@ -1,4 +1,4 @@
-"""Finds the inputs that names stand for, where TVM has spelled those names in its own way."""
+"""Finds the inputs that names stand for, where TVM has changed those names."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -12,6 +12,6 @@ def named_inputs(names: Collection[str], inputs: Iterable[Value]) -> dict[Value,
     The parts of packed parameters are known only by the names of variables, which have no dots.
     """
     own = {value: value.name for value in inputs}
-    spelled = {re.sub(r"\W", "_", name): name for name in sorted({*names} - {*own.values()})}
-    spelled |= {name: name for name in names}
-    return {value: spelled[name] for value, name in own.items() if name in spelled}
+    originals = {re.sub(r"\W", "_", name): name for name in sorted({*names} - {*own.values()})}
+    originals |= {name: name for name in names}
+    return {value: originals[name] for value, name in own.items() if name in originals}
