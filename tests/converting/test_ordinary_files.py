@@ -99,3 +99,14 @@ def test_an_op_without_a_float16_form_is_cast_around_and_listed():
 def test_the_opset_stays_unless_the_result_needs_another():
     source = parse(f"(float[4,64] x) => (y) {{ {MLP}y = Relu(h) }}", 11, w=W)
     assert converted(source, "float16", {"x": X})[0].opset_import[0].version == 11
+
+
+@pytest.mark.filterwarnings("ignore:.*These nodes have no float16 form")
+def test_the_opset_does_not_rise_past_a_kernel_that_the_model_needs():
+    body = """n = ReduceMax<keepdims=0>(x)  r = Range(zero, n, one)
+        u = RandomUniformLike<low=1.0, high=1.0>(x)  s = ReduceSum(r)  y = Mul(u, s)"""
+    numbers = {"zero": np.float32(0), "one": np.float32(1)}
+    source, x = parse(f"(float[4] x) => (y) {{ {body} }}", 17, **numbers), np.float16([1, 2, 3, 4])
+    model = dp.to_onnx(source, precision="float16", samples=[{"x": x}])
+    (got,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_array_equal(got, [6] * 4)

@@ -1,5 +1,6 @@
 """Converts an ONNX model to 16 bits, and gives it back as ONNX."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,6 +24,7 @@ from ..reporting.report import Report, report_on
 from .boundary import with_boundary
 from .document import Document, data_file
 from .onnx_subject import FileSubject
+from .runtime_support import last_opset
 from .writer import OpsetTooLow
 
 File: TypeAlias = str | os.PathLike[str]
@@ -137,7 +139,8 @@ def _in_a_suitable_opset(subject: FileSubject, options: Options) -> FileSubject:
     nodes = subject.program.walk()
     nodes = (node for node in nodes if is_strict or (is_bfloat16 and node.kind == "product"))
     later = (node.attrs.get("narrow_from", 0) for node in nodes)
-    wished = max((opset for opset in later if opset <= (options.opset or opset)), default=0)
+    last = last_opset(subject.document.model) if is_strict else math.inf
+    wished = max((opset for opset in later if opset <= min(options.opset or last, last)), default=0)
     if any(value.dtype in subject.narrowing.sources for value in subject.program.values()):
         wished = max(wished, _BFLOAT16_OPSET if is_bfloat16 else _LEAST_OPSET)
     return _in_opset(subject, wished, options)

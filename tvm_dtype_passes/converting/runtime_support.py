@@ -5,7 +5,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ..errors import Error
-from ..frontends.onnx.graphs import DTYPE_ATTRIBUTES
+from ..frontends.onnx.graphs import DTYPE_ATTRIBUTES, graphs_of
 from ..frontends.onnx.schemas import NEWEST_OPSET, find_schema, formals
 
 # ONNX Runtime's own ops whose floats may all be float16.
@@ -14,6 +14,8 @@ _MICROSOFT = """Attention BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization
     QuickGelu RotaryEmbedding SkipLayerNormalization SkipSimplifiedLayerNormalization"""
 _ALWAYS_WIDE = ("roi", "scales")  # of Resize
 _IMPLY_FLOAT32 = ("ConstantOfShape", "SequenceEmpty", "RandomNormal", "RandomUniform", "EyeLike")
+# ONNX Runtime has no kernel for these from opset 22 on.
+_UP_TO_21 = ("Random", "Multinomial", "RoiAlign", "MaxRoiPool", "GlobalLpPool")
 
 
 class Kernel(NamedTuple):
@@ -25,6 +27,12 @@ class Kernel(NamedTuple):
 
     opset: int
     wide_operands: tuple[int, ...] = ()
+
+
+def last_opset(model: ir.Model) -> int:
+    """Give the last opset in which ONNX Runtime still runs every node."""
+    nodes = (node for graph in graphs_of(model) for node in graph)
+    return 21 if any(node.op_type.startswith(_UP_TO_21) for node in nodes) else NEWEST_OPSET
 
 
 def narrow_kernel(node: ir.Node, floats: set[ir.Value], opset: int, dtype: str) -> Kernel | None:
