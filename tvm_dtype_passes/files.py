@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .errors import Error
@@ -23,3 +23,9 @@ def replacing(path: Path) -> Iterator[Path]:
         draft = Path(folder, path.name)
         yield draft
         draft.replace(path)
+
+
+def require_unread(path: Path, read: Iterable[Path], why: str) -> None:
+    """Refuse to write over one of the files that are read."""
+    if path.exists() and any(file.exists() and path.samefile(file) for file in read):
+        raise Error(f"can't write {path}: {why}")

@@ -71,6 +71,13 @@ class _Graph:
         return self.onward(start, lambda value: self.made_by(value, passes))
 
     @functools.cached_property
+    def sums_with_offsets(self) -> list[tuple[Node, Value, Value]]:
+        """Each sum in which a constant dwarfs what varies, with those two terms."""
+        sums = (node for node in self.having(Trait.SUM) if node.output.is_float)
+        orders = ((node, terms) for node in sums for terms in (node.inputs, node.inputs[::-1]))
+        return [(node, offset, x) for node, (offset, x) in orders if _is_an_offset(self, offset, x)]
+
+    @functools.cached_property
     def steps_back(self) -> dict[Reach, Steps]:
         back = [(new, old) for old, new in self.flows]
         return {
@@ -210,7 +217,7 @@ def _raw_differences(graph: _Graph) -> Found:
 
 
 def _raw_norms(graph: _Graph) -> Found:
-    """Inputs on their way to a norm, whose mean may be far larger than what varies."""
+    """Find inputs on their way to a norm, whose mean may be far larger than what varies."""
 
     def is_unary(node: Node) -> bool:
         count = sum(not graph.is_constant(value) for value in node.inputs)
@@ -224,10 +231,8 @@ def _raw_norms(graph: _Graph) -> Found:
 def _offsets(graph: _Graph) -> Found:
     """Find sums in which a constant dwarfs what varies, up to the next product or norm."""
     found: dict[Value, str] = {}
-    for node in graph.having(Trait.SUM):
-        for offset, x in (node.inputs, node.inputs[::-1]) if node.output.is_float else ():
-            if _is_an_offset(graph, offset, x):
-                found |= dict.fromkeys([offset, node.output], f"{node} has a large offset")
+    for node, offset, _ in graph.sums_with_offsets:
+        found |= dict.fromkeys([offset, node.output], f"{node} has a large offset")
     for value in (value for value in graph.program.inputs() if not value.is_known):
         low, high = bound = graph.bounds[value]
         if 0 < _DWARFS * (high - low) < bound.floor:
@@ -237,11 +242,10 @@ def _offsets(graph: _Graph) -> Found:
 
 
 def _cancelled_offsets(graph: _Graph) -> Found:
-    """Tensors from which a large bias, or a batch norm's mean, may take nearly all."""
-    for node in graph.having(Trait.SUM):
-        for offset, x in (node.inputs, node.inputs[::-1]) if node.output.is_float else ():
-            if x in graph.sizes.varying and _is_an_offset(graph, offset, x):
-                yield x, f"it leads to {node}, whose terms may nearly cancel"
+    """Find tensors from which a large bias, or a batch norm's mean, may take nearly all."""
+    for node, _, x in graph.sums_with_offsets:
+        if x in graph.sizes.varying:
+            yield x, f"it leads to {node}, whose terms may nearly cancel"
     for node in (node for node in graph.nodes if node.op == "batch_norm"):
         if all(map(graph.is_constant, node.inputs[3:])):
             mean, variance = (dtypes.widen(graph.sizes.constants[v]) for v in node.inputs[3:])

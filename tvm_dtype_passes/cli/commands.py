@@ -12,7 +12,7 @@ from ..backends import cpu
 from ..converting.convert import to_onnx
 from ..errors import Error
 from ..feeds import arrange
-from ..files import replacing, require_folder
+from ..files import replacing, require_folder, require_unread
 from ..frontends import sources
 from ..frontends.onnx.files import external_files, fed_names
 from ..graph.program import Program
@@ -158,8 +158,7 @@ def _spec(words: list[str] | None) -> Any:
 def _require_destination(path: Path, arguments: Namespace) -> None:
     """Refuse a file that cannot or must not be written, before the long work."""
     require_folder(path)
-    if path.exists() and any(file.exists() and path.samefile(file) for file in _read_by(arguments)):
-        raise Error(f"can't write {path}: the command reads that file")
+    require_unread(path, _read_by(arguments), "the command reads that file")
 
 
 def _read_by(arguments: Namespace) -> Iterator[Path]:

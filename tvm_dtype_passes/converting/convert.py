@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from .. import dtypes
 from ..analysis.solver.problem import Decision, Mode
-from ..errors import Error, bad_option, listing, option_text, require, warn
+from ..errors import Error, bad_option, listing, option_text, warn
 from ..feeds import arrange
-from ..files import require_folder
+from ..files import require_folder, require_unread
 from ..formats import LEGALIZING
 from ..frontends.onnx.files import external_files
 from ..graph.program import Program, Value
@@ -105,9 +105,8 @@ def convert(
 def _require_destination(path: Path, given: Path | onnx.ModelProto) -> None:
     require_folder(path)
     read = [given, *external_files(given)] if isinstance(given, Path) else []
-    for written in filter(Path.exists, (path, data_file(path))):
-        is_read = any(file.exists() and written.samefile(file) for file in read)
-        require(not is_read, f"can't write {written}: the model is read from that file")
+    for written in path, data_file(path):
+        require_unread(written, read, "the model is read from that file")
 
 
 def _opened(given: Path | onnx.ModelProto, options: Options) -> FileSubject:

@@ -13,7 +13,7 @@ _MICROSOFT = """Attention BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization
     FusedMatMul GatherBlockQuantized GroupNorm GroupQueryAttention MatMulNBits MultiHeadAttention
     QuickGelu RotaryEmbedding SkipLayerNormalization SkipSimplifiedLayerNormalization"""
 _ALWAYS_WIDE = ("roi", "scales")  # of Resize
-_IMPLY_FLOAT32 = ("ConstantOfShape", "SequenceEmpty", "RandomNormal", "RandomUniform", "EyeLike")
+IMPLY_FLOAT32 = ("SequenceEmpty", "RandomNormal", "RandomUniform")  # unless `dtype` is given
 # ONNX Runtime has no kernel for these from opset 22 on.
 _UP_TO_21 = ("Random", "Multinomial", "RoiAlign", "MaxRoiPool", "GlobalLpPool")
 
@@ -45,7 +45,8 @@ def narrow_kernel(node: ir.Node, floats: set[ir.Value], opset: int, dtype: str) 
         return None  # ONNX Runtime has no such kernel
     if any(x.is_ref() and x.name in (*DTYPE_ATTRIBUTES, "value") for x in node.attributes.values()):
         return None
-    is_declared = node.op_type in (*_IMPLY_FLOAT32, "CastLike") or "Sequence" in node.op_type
+    is_declared = node.op_type in (*IMPLY_FLOAT32, "ConstantOfShape", "EyeLike", "CastLike")
+    is_declared |= "Sequence" in node.op_type
     is_declared |= any(name in DTYPE_ATTRIBUTES for name in node.attributes)
     for version in range(opset, NEWEST_OPSET + 1):
         try:

@@ -23,8 +23,8 @@ from ..graph.signatures import Trait
 from ..tvm_ir.writing import writable
 from .op_writers import WRITERS, Operand
 from .reader import Origin, function_name, opset_of
+from .runtime_support import IMPLY_FLOAT32
 
-_IMPLY_FLOAT32 = ("SequenceEmpty", "RandomNormal", "RandomUniform")
 _MODEL_FIELDS = ("ir_version", "producer_name", "producer_version", "domain", "model_version")
 
 
@@ -245,7 +245,7 @@ def _new_attributes(node: Node, old: ir.Node, op_type: str) -> Iterator[ir.Attr]
     dtype = node.output.dtype if node.outputs else OBJECT
     references = {name for name, attribute in old.attributes.items() if attribute.is_ref()}
     names = old.attributes.keys() & DTYPE_ATTRIBUTES if dtype in dtypes.FLOATS else set()
-    names |= {"dtype"} if op_type in _IMPLY_FLOAT32 and dtype in dtypes.HALVES else set()
+    names |= {"dtype"} if op_type in IMPLY_FLOAT32 and dtype in dtypes.HALVES else set()
     names = set() if node.pinned else names
     names |= {"to"} if op_type == "Cast" and dtype != OBJECT else set()
     yield from (ir.AttrInt64(name, code_of(dtype)) for name in sorted(names - references))
