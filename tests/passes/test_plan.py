@@ -231,3 +231,31 @@ def test_only_a_growing_angle_keeps_the_layers_before_it_in_float32(angle, dtype
     source = parse(f"(float[m,96] x, float[96] style) => (y) {{ {body} }}", **constants)
     report = dp.explain(source, precision="mixed")
     assert {tensor.name: tensor.after for tensor in report.tensors}["w"] == dtype
+
+
+def normalized_convolutions(size):
+    norm = "InstanceNormalization(c{0}, gain, shift)"
+    layers = (f"c{n} = Conv(x{n}, w, shift)  x{n + 1} = {norm.format(n)}" for n in range(3))
+    text = f"(float[1,16,{size},{size}] x0) => (y) {{ {'  '.join(layers)}  y = Relu(x3) }}"
+    weight = noise(16, 16, 1, 1) * 300  # so that a result needs a power of two
+    return parse(text, w=weight, gain=1 + noise(16) / 8, shift=noise(16))
+
+
+@pytest.mark.parametrize("size", [8, 264], ids=["short sums", "long sums"])
+def test_a_convolution_is_stored_in_float16_for_the_norm_after_it(size, rules_alone):
+    source, feeds = normalized_convolutions(size), {"x0": noise(1, 16, size, size) * 1e4}
+    report = dp.explain(dp.from_onnx(source), precision="mixed")
+    assert {tensor.name: tensor.after for tensor in report.tensors}["c1"] == "float16"
+    want = dp.evaluate(source, feeds)["y"]
+    assert relative_error(*run_stock(as_a_module(source), *feeds.values()), want) < 2e-3
+
+
+@pytest.mark.relax
+@pytest.mark.parametrize("size", [8, 264], ids=["short sums", "long sums"])
+def test_relax_stores_no_step_of_a_norm(size):
+    from costs import cost_of_module
+
+    source = normalized_convolutions(size)
+    float32, mixed = map(cost_of_module, (dp.from_onnx(source), as_a_module(source)))
+    assert float32.bytes_written < 6.5 * 16 * size**2 * 4  # three convolutions and three norms
+    assert mixed.bytes_written < 0.8 * float32.bytes_written

@@ -1,5 +1,6 @@
 """Matches the layer, RMS and L2 norms that an exporter wrote out in small ops."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -81,10 +82,10 @@ class _Reduced(NamedTuple):
 
 
 def _reduced(value: Value) -> _Reduced | None:
-    for op, power in ("multiply", 1), ("divide", -1):
+    for op, apply in ("multiply", operator.mul), ("divide", operator.truediv):
         for total, other in _operands(value, op):
             if (number := other.number) and (found := _reduced(total)):
-                return found._replace(weight=found.weight * number**power)
+                return found._replace(weight=apply(found.weight, number))
     kept = value = _plain(value)
     while node := value.made_by("reshape", "expand_dims"):
         value = uncast(node.inputs[0])

@@ -71,6 +71,14 @@ def once(key: Hashable, make: Callable[[], T]) -> T:
     return made[key]
 
 
+@contextlib.contextmanager
+def unshared() -> Iterator[None]:
+    """Make `once` forget what is emitted meanwhile, so that the next user gets its own."""
+    current().made = current().made.new_child()
+    yield
+    current().made = current().made.parents
+
+
 def append(node: Node) -> list[Value]:
     current().nodes.append(node)
     return node.outputs

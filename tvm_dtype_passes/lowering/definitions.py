@@ -144,11 +144,21 @@ def _norm(node: Node, x: Value, gamma: Value, beta: Value | None = None) -> Valu
         before, (count, *after) = x.shape[:channels], x.shape[channels:]
         y = reshape(x, (*before, groups, count // groups, *after))
         axes = (channels + 1, *(axis + (axis > channels) for axis in axes))
-    y = y if beta is None else y - op.mean(y, axes=axes, keepdims=True)
-    y = y / op.sqrt(op.mean(y * y, axes=axes, keepdims=True) + node.attrs["epsilon"])
-    y = reshape(y, x.shape)
+    deviations = y
+    if beta is not None:  # they are computed twice, since TVM would store them for two users
+        centre = _fusable_mean(y, axes)
+        deviations, y = y - centre, y - centre
+    variance = _fusable_mean(deviations * deviations, axes)
+    y = reshape(y / op.sqrt(variance + node.attrs["epsilon"]), x.shape)
     y = y * along(gamma, scaled, x.rank) if node.attrs["scale"] else y
     return y + along(beta, scaled, x.rank) if beta is not None and node.attrs["center"] else y
+
+
+def _fusable_mean(x: Value, axes: tuple[int, ...]) -> Value:
+    """Emit a mean as a sum where its length is fixed. Relax fuses nothing into a mean's operand."""
+    if isinstance(count := dims.size(x.shape[axis] for axis in axes), int):
+        return op.sum(x, axes=axes, keepdims=True) / count
+    return op.mean(x, axes=axes, keepdims=True)
 
 
 @in_float32

@@ -1,5 +1,6 @@
 """Builds the program that holds its tensors as the solver says."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from ..analysis.factors import Factors
 from ..analysis.solver.exponents import scaling_of
 from ..analysis.solver.problem import LEAST_EPSILON, WIDE, Held, Solution, Step
 from ..graph import dims, product_axes
-from ..graph.builder import append, constant, op, repeat
+from ..graph.builder import append, constant, op, repeat, unshared
 from ..graph.casts import cast, explicit_cast, is_copy, is_nan_guard
 from ..graph.indexing import along
 from ..graph.plan import Plan, Retyping
@@ -49,6 +50,7 @@ def plan_for(solution: Solution, constants: dict[Any, Value]) -> Plan:
 class _Emitter:
     def __init__(self, solution: Solution, constants: dict[Any, Value]) -> None:
         self.held, self.convert = solution.held, Converter(solution, constants)
+        self.rounded = solution.rounded
         self.sources, self.support = solution.problem.narrowing.sources, solution.problem.support
 
     def output(self, old: Value, wanted: Held, get: Callable[..., Value]) -> Value:
@@ -63,7 +65,9 @@ class _Emitter:
         if is_a_copy and (guard := given[0].producer) and is_nan_guard(guard):
             operands[0] = guard.inputs[-1]  # it was for a cast that now goes
         for at in step.operands:
-            operands[at] = self._operand(step, node, at, operands[at])
+            # TVM fuses a conversion that has one user, and stores one that has several.
+            with unshared() if node.inputs[at] in self.rounded else contextlib.nullcontext():
+                operands[at] = self._operand(step, node, at, operands[at])
         is_a_barrier = node.op == "barrier" and node.output.dtype == "float32"
         is_idle = is_a_copy and node.inputs[-1].shape == node.output.shape  # or it names a size
         if is_idle and operands[-1].dtype == step.result.dtype and not is_a_barrier:
@@ -79,6 +83,8 @@ class _Emitter:
         exponent = step.operands.get(0, WIDE).exponent
         if exponent and node.has(Trait.NORM):
             return self._norm(node, operands, results, exponent)
+        if node.outputs and node.output in self.rounded and node.has(Trait.SUM):
+            return [cast(*repeat(node, operands, [operands[0].dtype]), results[0])]
         outputs = repeat(node, operands, results)
         if exponent and scaling_of(node, 0) is Scaling.LOGARITHM:
             return [outputs[0] + exponent * math.log(2)]

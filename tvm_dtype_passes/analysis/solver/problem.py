@@ -123,6 +123,7 @@ class Solution:
     slots: how each output of a function or a branch is returned, and each argument passed.
     strained: the tensors whose small elements their scale does not keep.
     exact_products: those that may round no operand.
+    rounded: the float32 results that are stored narrow, for each of their users to widen.
     """
 
     problem: Problem
@@ -132,3 +133,4 @@ class Solution:
     decisions: dict[Value, Decision] = field(default_factory=dict)
     strained: list[Value] = field(default_factory=list)
     exact_products: set[Node] = field(default_factory=set)
+    rounded: set[Value] = field(default_factory=set)

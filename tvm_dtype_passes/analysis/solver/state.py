@@ -26,7 +26,7 @@ class State(Verdicts):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.solution = Solution(problem, exact_products=self.exact_products)
+        self.solution = Solution(problem, exact_products=self.exact_products, rounded=self.rounded)
         self.held, self.narrow = self.solution.held, Held(self.target.name)
         self.widened = {*self.support.widened(problem.program, self.target.name)}
         self.widened |= self.fused if self.support.wide_products else set()
@@ -132,6 +132,7 @@ class State(Verdicts):
         if node in self.widened:
             operands = {at: held._replace(dtype="float32") for at, held in operands.items()}
         is_wide = node in self.widened or (node.kind == "product" and self.support.wide_products)
+        is_wide &= node.output not in self.rounded
         result = Held("float32" if is_wide else self.target.name, exponent, scale)
         return Step(operands, result, is_narrow=True)
 

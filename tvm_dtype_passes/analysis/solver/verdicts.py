@@ -29,6 +29,7 @@ class Verdicts:
     wide: the tensors that are float32, each with the cause. A product may round a copy of one.
     exact: those of them that nothing may round.
     assumed: the tensors that are narrow though neither a proof nor a sample speaks for them.
+    rounded: the tensors that are stored narrow if they fit, though only float32 ops take them.
     boundary: the inputs that could be narrow, and are not.
     roots: for each weight and each view of one, the weight. It is stored once.
     exact_products: those that may round no operand.
@@ -45,6 +46,7 @@ class Verdicts:
         self.wide: dict[Value, Finding] = {}
         self.exact: set[Value] = set()
         self.assumed: set[Value] = set()
+        self.rounded: set[Value] = set()
         self.boundary: set[Value] = set()
         for value in self.floats:
             self._judge(value)
@@ -91,15 +93,18 @@ class Verdicts:
             self.wide.setdefault(value, Finding("unproven", _doubt(window)))
 
     def _keep_operands_of_norms(self) -> None:
-        """Keep a written-out norm's operand float32. A narrow one would be stored twice, and its
-        cast would part the norm from the residual sum that runtimes fuse with it."""
+        """Keep a written-out norm's operand float32, since its cast would part the norm from the
+        residual sum that runtimes fuse with it. On TVM, a product's result is rounded instead."""
         reasons: dict[Value, str] = {}
         for node in (node for node in self.nodes if node.outputs and node.output in self.facts):
             if (pattern := self.facts[node.output].pattern) and pattern.norm:
                 reasons |= dict.fromkeys(node.inputs, f"the operand of {pattern.described}")
         reshapes = back_edges(node for node in self.nodes if node.has(Trait.RESHAPE))
         for value, operand in reachable(reasons, reshapes).items():
-            if value in self.windows and not self.facts[value].is_constant:
+            source = value.traced_back(lambda node: node.has(Trait.RESHAPE))
+            if self.support.wide_products and _is_a_biased_product(source):
+                self.rounded.add(value)
+            elif value in self.windows and not self.facts[value].is_constant:
                 self.wide.setdefault(value, Finding("kept", reasons[operand]))
 
     def _weights(self) -> dict[Value, Value]:
@@ -235,6 +240,12 @@ class Verdicts:
                     f"since that may reach {peak:.3g}; {otherwise}use {mixed}",
                     "precision",
                 )
+
+
+def _is_a_biased_product(value: Value) -> bool:
+    terms = node.inputs if (node := value.made_by("add", "bias_add")) else []
+    has_product = any(term.producer and term.producer.kind == "product" for term in terms)
+    return has_product and any(term.is_known for term in terms)
 
 
 def _doubt(window: Window) -> str:
