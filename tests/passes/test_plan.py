@@ -122,6 +122,18 @@ SENSITIVE = {
         {"w": noise(72, 72), "mean": 2020 * noise(72, 72).sum(0), "one": np.ones(72)},
         0.05,
     ),
+    "an instance norm of filtered heights": (
+        "c = Conv(x, w)  y = InstanceNormalization(c, one, one)",
+        1000 + noise(1, 8, 16, 16),
+        {"w": noise(64, 8, 3, 3), "one": np.ones(64)},
+        5e-3,
+    ),
+    "a norm along time of mixed readings": (
+        "h = MatMul(x, w)  t = Transpose(h)  y = LayerNormalization(t, one)",
+        1000 + noise(40, 72),
+        {"w": noise(72, 72), "one": np.ones(40)},
+        5e-3,
+    ),
     "the angle between near rows": (
         "n = LayerNormalization(x, gain)  t = Transpose(n)  c = MatMul(n, t)  y = Acos(c)",
         noise(1, 64) + noise(8, 64) / 50,
@@ -235,10 +247,10 @@ def test_only_a_growing_angle_keeps_the_layers_before_it_in_float32(angle, dtype
 
 def normalized_convolutions(size):
     norm = "InstanceNormalization(c{0}, gain, shift)"
-    layers = (f"c{n} = Conv(x{n}, w, shift)  x{n + 1} = {norm.format(n)}" for n in range(3))
+    layers = (f"c{n} = Conv(x{n}, w{n}, shift)  x{n + 1} = {norm.format(n)}" for n in range(3))
     text = f"(float[1,16,{size},{size}] x0) => (y) {{ {'  '.join(layers)}  y = Relu(x3) }}"
-    weight = noise(16, 16, 1, 1) * 300  # so that a result needs a power of two
-    return parse(text, w=weight, gain=1 + noise(16) / 8, shift=noise(16))
+    weights = {f"w{n}": noise(16, 16, 1, 1) * 30**n for n in range(3)}  # the last needs a scale
+    return parse(text, **weights, gain=1 + noise(16) / 8, shift=noise(16))
 
 
 @pytest.mark.parametrize("size", [8, 264], ids=["short sums", "long sums"])

@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import dtypes
 from ..formats import Narrowing
-from ..graph import dims
+from ..graph import dims, product_axes
 from ..graph.casts import uncast
 from ..graph.program import Node, Program, Value, reachable
 from ..graph.signatures import Trait
@@ -53,6 +53,7 @@ class _Graph:
         self.target, self.nodes = narrowing.target, list(program.walk())
         self.producers = {value: node for node in self.nodes for value in node.outputs}
         self.flows = [step for step in program.flows() if all(v.is_float for v in step)]
+        self.fed = [value for value in program.inputs() if not value.load]
         self.constants = [value for value in self.bounds if value.is_known and value.is_float]
 
     def having(self, traits: Trait) -> Iterator[Node]:
@@ -63,6 +64,10 @@ class _Graph:
 
     def is_constant(self, value: Value) -> bool:
         return value in self.sizes.constants
+
+    def keeps_offsets(self, node: Node) -> bool:
+        count = sum(not self.is_constant(value) for value in node.inputs)
+        return count == 1 and not _is_an_activation(node)
 
     def onward(self, start: Iterable[Value], passes: Callable[[Value], bool]) -> dict[Value, Value]:
         return reachable(start, (step for step in self.flows if passes(step[1])))
@@ -195,8 +200,7 @@ def _integers(graph: _Graph) -> Found:
 
 def _raw_differences(graph: _Graph) -> Found:
     """Find differences of terms that are large and nearly equal, as in a variance or a distance."""
-    inputs = (value for value in graph.program.inputs() if not value.load)
-    raw = graph.onward(inputs, lambda value: not graph.made_by(value, _is_an_activation))
+    raw = graph.onward(graph.fed, lambda value: not graph.made_by(value, _is_an_activation))
 
     def is_square(value: Value) -> bool:
         return graph.bounds[value].low >= 0 and not graph.is_constant(value)
@@ -218,14 +222,29 @@ def _raw_differences(graph: _Graph) -> Found:
 
 def _raw_norms(graph: _Graph) -> Found:
     """Find inputs on their way to a norm, whose mean may be far larger than what varies."""
+    raw = graph.through(graph.fed, lambda n: graph.keeps_offsets(n) and n.kind != "product")
+    return _before_centred_norms(n for n in graph.having(Trait.NORM) if n.inputs[0] in raw)
 
-    def is_unary(node: Node) -> bool:
-        count = sum(not graph.is_constant(value) for value in node.inputs)
-        return count == 1 and node.kind != "product" and not _is_an_activation(node)
 
-    raw = graph.through((value for value in graph.program.inputs() if not value.load), is_unary)
-    norms = (n for n in graph.having(Trait.NORM) if n.op != "rms_norm" and n.inputs[0] in raw)
-    return ((n.inputs[0], f"it leads to {n}, whose terms may nearly cancel") for n in norms)
+def _raw_products(graph: _Graph) -> Found:
+    """Find the same behind products. A norm takes out their offset, unless it mixes channels."""
+    raw = graph.through(graph.fed, graph.keeps_offsets)
+    products = {node.output: node for node in graph.nodes if node.kind == "product"}
+    behind = graph.through(filter(raw.__contains__, products), graph.keeps_offsets)
+
+    def is_across_channels(norm: Node) -> bool:
+        product = products[behind[x := norm.inputs[0]]]
+        channels = [product.output.shape[i] for i in product_axes.result_axes(product, 1).values()]
+        normalized = [x.shape[axis] for axis in norm.attrs["axes"]]
+        return norm.op == "layer_norm" and normalized == channels[-1:]
+
+    norms = (node for node in graph.having(Trait.NORM) if node.inputs[0] in behind)
+    return _before_centred_norms(node for node in norms if not is_across_channels(node))
+
+
+def _before_centred_norms(norms: Iterable[Node]) -> Found:
+    centred = (node for node in norms if node.op != "rms_norm")
+    return ((n.inputs[0], f"it leads to {n}, whose terms may nearly cancel") for n in centred)
 
 
 def _offsets(graph: _Graph) -> Found:
@@ -233,7 +252,7 @@ def _offsets(graph: _Graph) -> Found:
     found: dict[Value, str] = {}
     for node, offset, _ in graph.sums_with_offsets:
         found |= dict.fromkeys([offset, node.output], f"{node} has a large offset")
-    for value in (value for value in graph.program.inputs() if not value.is_known):
+    for value in graph.fed:
         low, high = bound = graph.bounds[value]
         if 0 < _DWARFS * (high - low) < bound.floor:
             found[value] = f"the numbers of {value.name!r} differ only in their last bits"
@@ -353,6 +372,7 @@ RULES = [
     Rule(_poles, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_integers, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_raw_differences, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
+    Rule(_raw_products, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_cancelled_offsets, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_offsets, Reach.NONE, is_exact=True, is_about_bits=True),
     Rule(_norms_before_poles, Reach.TO_ACTIVATION, is_exact=True),

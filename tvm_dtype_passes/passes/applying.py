@@ -84,7 +84,7 @@ class _Emitter:
         if exponent and node.has(Trait.NORM):
             return self._norm(node, operands, results, exponent)
         if node.outputs and node.output in self.rounded and node.has(Trait.SUM):
-            return [cast(*repeat(node, operands, [operands[0].dtype]), results[0])]
+            return [cast(repeat(node, operands, [operands[0].dtype])[0], results[0])]
         outputs = repeat(node, operands, results)
         if exponent and scaling_of(node, 0) is Scaling.LOGARITHM:
             return [outputs[0] + exponent * math.log(2)]
