@@ -213,6 +213,15 @@ def test_evaluate_rounds_only_at_the_models_casts():
     assert dp.evaluate(source, {"x": [301]}, rounded=True)["y"].item() == np.inf
 
 
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [("ArgMax<axis=1>(x)", (0, 1, 3)), ("GroupNormalization<num_groups=2>(x, g, g)", (0, 4, 3))],
+)
+def test_evaluate_takes_an_empty_batch(call, shape):
+    source = parse(f"(float[n,4,3] x) => (y) {{ y = {call} }}", g=noise(4))
+    assert dp.evaluate(source, {"x": np.zeros((0, 4, 3))})["y"].shape == shape
+
+
 def test_the_reference_truncates_a_float32_as_float32_holds_it():
     text = "(float[1] x) => (y) { a = Log(x)  b = Div(a, log16)  c = Mul(b, k)  y = Cast<to=7>(c) }"
     source = parse(text, log16=np.log(np.float32(16)), k=np.float32(8))

@@ -21,21 +21,24 @@ def const(data, dtype=None):
     return relay.Constant(tensor) if IR == "relay" else relax.const(tensor)
 
 
-def var(name, array):
-    if IR == "relay":
-        return relay.var(name, shape=array.shape, dtype=array.dtype.name)
-    return relax.Var(name, relax.TensorType(array.shape, array.dtype.name))
+tensor_type = relay.TensorType if IR == "relay" else relax.TensorType
 
 
 def build(body, **feeds):
     """A module whose `main` is `body`, on inputs of the types of `feeds`. Tuples may nest."""
+    arrays = {name: np.asarray(array) for name, array in feeds.items()}
+    return function_of(body, **{k: tensor_type(x.shape, x.dtype.name) for k, x in arrays.items()})
+
+
+def function_of(body, **types):
+    """The same on inputs of these types."""
 
     def packed(result):
         if isinstance(result, tuple):
             return (relay if IR == "relay" else relax).Tuple(list(map(packed, result)))
         return result
 
-    inputs = [var(name, np.asarray(array)) for name, array in feeds.items()]
+    inputs = [(relay if IR == "relay" else relax).Var(name, ty) for name, ty in types.items()]
     if IR == "relay":
         return tvm.IRModule({"main": relay.Function(inputs, packed(body(*inputs)))})
     builder = relax.BlockBuilder()

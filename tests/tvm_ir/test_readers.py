@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from cpu_programs import program
-from modules import IR, build, const, ops, run_stock
+from modules import IR, build, const, function_of, ops, run_stock, tensor_type
 from native_calls import CALLS, operands
 from onnx_models import assert_close, noise
 
@@ -14,6 +14,7 @@ from tvm_dtype_passes.graph.builder import op
 from tvm_dtype_passes.graph.program import Value
 from tvm_dtype_passes.tvm_ir.reading import Call, Literal
 from tvm_dtype_passes.tvm_ir.result_shapes import gives_shapes_of
+from tvm_dtype_passes.tvm_ir.version import name_and_type
 
 nn = ops.nn
 X = noise(2, 4, 5, 6)
@@ -151,6 +152,24 @@ def test_weights_in_a_layout_that_relay_ignores(name, data, weights, formula):
 def test_a_range_whose_length_relax_miscounts_is_refused():
     with pytest.raises(dp.Error, match=r"4 elements for arange\(5, 0, -2\), which has 3"):
         dp.compile(build(lambda x: ops.arange(5, 0, -2), x=X))
+
+
+def test_an_empty_batch_is_flattened():
+    batch = ops.Any() if IR == "relay" else tvm.tirx.Var("n", "int64")
+    module = function_of(lambda x: nn.batch_flatten(x), x=tensor_type((batch, 4, 3), "float32"))
+    feeds = {"x": np.zeros((0, 4, 3), "float32")}
+    for outputs in dp.evaluate(module, feeds), dp.compile(module).run(feeds):
+        assert outputs["output_0"].shape == (0, 12)
+
+
+@pytest.mark.parametrize("parts", [[], [tvm.ir.TupleType([])]], ids=["flat", "nested"])
+def test_a_parameter_that_is_an_empty_tuple_stays(parts):
+    """Relax's `nn` gives one to a module that packs its weights and has none."""
+    types = {"x": tensor_type(X.shape, "float32"), "packed": tvm.ir.TupleType(parts)}
+    module = function_of(lambda x, packed: ops.abs(x), **types)
+    written = dp.CastOutputs("float64")(module)["main"]
+    assert list(map(name_and_type, written.params)) == list(types.items())
+    assert_close(dp.evaluate(module, {"x": X}).values(), [abs(X)], tolerance=0)
 
 
 def test_a_scatter_whose_indices_cover_a_corner():

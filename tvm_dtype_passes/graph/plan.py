@@ -106,7 +106,7 @@ class _Rewriter:
     def _unbound(self, trees: Sequence[Tree[Value]]) -> tuple[Tree[None], ...]:
         """The layout of the inputs that are left."""
         bound = self.plan.bound.keys()
-        left = (tree for tree in trees if tree == () or not bound >= set(flatten(tree)))
+        left = (tree for tree in trees if not flatten(tree) or not bound >= set(flatten(tree)))
         return tuple(self._unbound(tree) if isinstance(tree, tuple) else None for tree in left)
 
     def _input(self, old: Value) -> Value:

@@ -136,7 +136,8 @@ def _scale_of(x: Array, axes: Axes, keepdims: bool, top: float, least: float, **
 def _position(function: Callable[..., Array]) -> Callable[..., Array]:
     def kernel(x: Array, axes: Axes, keepdims: bool, last: bool) -> Array:
         x = np.moveaxis(x, axes, range(-len(axes), 0))
-        x = x.reshape(*x.shape[: x.ndim - len(axes)], -1)
+        kept = x.ndim - len(axes)
+        x = x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))
         found = x.shape[-1] - 1 - function(x[..., ::-1], -1) if last else function(x, -1)
         return np.expand_dims(found, axes) if keepdims else found
 
@@ -190,7 +191,8 @@ def _norm(x: Array, gamma: Array, beta: Array | None = None, *, axes: Axes, **at
     y = x
     if groups := attrs.pop("groups"):
         (channels,) = attrs["along"]
-        y = x.reshape(*x.shape[:channels], groups, -1, *x.shape[channels + 1 :])
+        before, (count, *after) = x.shape[:channels], x.shape[channels:]
+        y = x.reshape(*before, groups, count // groups, *after)
         axes = (channels + 1, *(axis + (axis > channels) for axis in axes))
     y = y if beta is None else y - y.mean(axes, keepdims=True)
     y = y / np.sqrt(np.square(y).mean(axes, keepdims=True) + attrs.pop("epsilon"))

@@ -124,6 +124,10 @@ def _squeeze(call: Call) -> Attrs:
     return {"axes": axes}
 
 
+def _batch_flatten(call: Call) -> Attrs:
+    return {"shape": (call.x.shape[0], dims.size(call.x.shape[1:]))}  # -1 fails on an empty batch
+
+
 def _scatter(call: Call) -> Attrs:
     only_if(call["reduction"] in ("update", "add", "mul", "max", "min"))
     axis = call.axis()
@@ -296,7 +300,7 @@ READERS: dict[str, OpReader] = {
     **{f"nn.avg_pool{rank}": ("avg_pool", _pool) for rank in RANKS},
     **{f"nn.adaptive_avg_pool{rank}": ("adaptive_avg_pool", adaptive_pool) for rank in RANKS},
     **{f"image.resize{rank}": ("resize", resize) for rank in ("2d", "3d")},
-    "nn.batch_flatten": ("reshape", lambda call: {"shape": (call.x.shape[0], -1)}),
+    "nn.batch_flatten": ("reshape", _batch_flatten),
     "nn.dropout": ("identity", _dropout),
     "zeros_like": full(_same_shape, 0),
     "ones_like": full(_same_shape, 1),

@@ -38,6 +38,10 @@ def as_mapping(data: Any) -> Any:
     return dict(data.items()) if IR == "relay" and isinstance(data, tvm.ir.Map) else data
 
 
+def name_and_type(var: Any) -> tuple[str, Any]:
+    return (str(var.name_hint), var.type_annotation) if IR == "relay" else (str(var.name), var.ty)
+
+
 _runtime = tvm.nd if IR == "relay" else tvm.runtime
 Tensor = _runtime.NDArray if IR == "relay" else _runtime.Tensor
 

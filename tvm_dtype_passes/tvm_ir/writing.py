@@ -52,9 +52,17 @@ def tensor_of(value: Value) -> Any:
 
 def parameters(graph: Graph) -> Iterator[tuple[str, Tree[Value]]]:
     """Each parameter's name and values. The parts of a tuple `x` are called `x.0`, `x.1`."""
+    declared = map(version.name_and_type, graph.origin.params if graph.origin else ())
+    empty = (name for name, ty in declared if _is_empty(ty))  # no value has the name of these
     for tree in nest(graph.input_layout, graph.inputs):
-        first = flatten(tree)[0]
-        yield first.packed_in or first.name.rsplit(".", len(paths(tree)[0]))[0], tree
+        if values := flatten(tree):
+            yield values[0].packed_in or values[0].name.rsplit(".", len(paths(tree)[0]))[0], tree
+        else:
+            yield next(empty, "empty"), tree
+
+
+def _is_empty(ty: Any) -> bool:
+    return isinstance(ty, tvm.ir.TupleType) and all(map(_is_empty, ty.fields))
 
 
 def arguments(
