@@ -4,11 +4,13 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import onnx
 
 from ...errors import require
+from ...graph.program import Graph
 from .ordering import MAX_NESTING, subgraphs
 
 LocalFunctions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
@@ -18,11 +20,12 @@ _MAX_NESTED_LOOPS = 6
 _LOOPS = ("Loop", "Scan")
 
 
-class NodeBudget:
-    """How many more nodes the importer may visit."""
+@dataclass
+class Expansion:
+    """How many more nodes the importer may visit, and the functions that its loops have become."""
 
-    def __init__(self, left: int) -> None:
-        self.left = left
+    left: int
+    loops: dict[str, Graph] = field(default_factory=dict)
 
     def expect(self, nodes: int) -> None:
         problem = f"functions and loops would add more than {_MAX_ADDED_NODES:,} nodes to the model"
@@ -33,19 +36,19 @@ class NodeBudget:
         self.left -= 1
 
 
-BUDGET: ContextVar[NodeBudget] = ContextVar("budget")
+EXPANSION: ContextVar[Expansion] = ContextVar("expansion")
 
 
 @contextlib.contextmanager
-def limited_expansion(graph: onnx.GraphProto, functions: LocalFunctions) -> Iterator[None]:
+def limited_expansion(graph: onnx.GraphProto, functions: LocalFunctions) -> Iterator[Expansion]:
     """Refuses at once what the file alone shows to be too large, and sets a budget for the rest."""
-    budget = NodeBudget(sum(1 for _ in written_nodes(graph, functions)) + _MAX_ADDED_NODES)
-    budget.expect(_expanded_size(graph, functions))
-    outer = BUDGET.set(budget)
+    expansion = Expansion(sum(1 for _ in written_nodes(graph, functions)) + _MAX_ADDED_NODES)
+    expansion.expect(_expanded_size(graph, functions))
+    outer = EXPANSION.set(expansion)
     try:
-        yield
+        yield expansion
     finally:
-        BUDGET.reset(outer)
+        EXPANSION.reset(outer)
 
 
 def written_nodes(graph: onnx.GraphProto, functions: LocalFunctions) -> Iterator[onnx.NodeProto]:

@@ -22,12 +22,12 @@ from ...graph.casts import cast
 from ...graph.indexing import with_simple_sizes
 from ...graph.input_shapes import Shapes
 from ...graph.memory_limit import require_results_fit_memory
-from ...graph.program import OBJECT, Graph, Program, Source, Value, name_values
+from ...graph.program import OBJECT, Program, Source, Value, name_values
 from ...lowering.empty_tensors import without_empty_ops
 from . import other_domains, schemas
 from .converters import CONVERTERS, context_of
 from .converters.operands import wide
-from .expansion_limit import BUDGET, LocalFunctions, call_key, limited_expansion
+from .expansion_limit import EXPANSION, LocalFunctions, call_key, limited_expansion
 from .files import check_dtype, load_tensor
 from .folding import fold
 from .interface import checked_output, model_inputs, unique_names
@@ -60,13 +60,13 @@ def import_model(
     graph, is_lenient = model.graph, bool(trace)
     with (
         listing_unsupported(graph, local_functions),
-        limited_expansion(graph, local_functions),
+        limited_expansion(graph, local_functions) as expansion,
         Builder() as builder,
     ):
         inputs = model_inputs(graph, shapes, is_lenient)
         results = scope.run_graph(graph, {x.name: x for x in (*weights, *inputs)})
         outputs = [checked_output(info, x, is_lenient) for info, x in zip(graph.output, results)]
-    functions = {"main": builder.finish(inputs, outputs), **dict(reversed(scope.functions.items()))}
+    functions = {"main": builder.finish(inputs, outputs), **dict(reversed(expansion.loops.items()))}
     program = name_values(Program(functions, names).only("main"))  # without the unused loops
     if trace:
         trace.finish(program)
@@ -87,7 +87,6 @@ class _Scope:
     values: ChainMap[str, Any] = field(default_factory=ChainMap)
     call_attributes: Attributes | None = None  # inside a function
     depth: int = 0
-    functions: dict[str, Graph] = field(default_factory=dict)  # those that loops become
 
     def run_graph(self, graph: onnx.GraphProto, arguments: Mapping[str, Any]) -> list[Any]:
         if graph.sparse_initializer:
@@ -128,7 +127,7 @@ class _Scope:
             for name, given in self.values.maps[0].items():
                 self.trace.bind(name, given)
         for node in in_order(nodes):
-            BUDGET.get().visit()
+            EXPANSION.get().visit()
             operands: list[Any] = []
             try:
                 operands = self._look_up(node.input)
@@ -201,7 +200,7 @@ class _Scope:
         self, node: onnx.NodeProto, schema: OpSchema, attributes: Attributes, operands: list[Any]
     ) -> Sequence[Any]:
         converter, opset = CONVERTERS[schema.name], max(self.opset, schema.since_version)
-        context = {"opset": opset, "outputs": len(node.output), "functions": self.functions}
+        context = {"opset": opset, "outputs": len(node.output)}
         keywords = {name: context[name] for name in context_of(converter)}
         keywords |= {name: self._plain(attribute) for name, attribute in attributes.items()}
         keywords.pop("consumed_inputs", None)  # opset 1's hint about reusing memory

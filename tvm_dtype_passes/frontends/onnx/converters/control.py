@@ -7,7 +7,7 @@ from ....errors import require
 from ....graph.builder import op
 from ....graph.indexing import scalar, with_shape
 from ....graph.program import Value
-from .loops import Functions, always, choose, repeat
+from .loops import always, choose, repeat
 from .operands import axis_of, flip, move_axis, single, tensor
 from .table import converts
 
@@ -21,7 +21,7 @@ def _if(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tu
 
 @converts("Loop")
 def _loop(
-    trips: Value | None, condition: Value | None, *state: Any, body: Subgraph, functions: Functions
+    trips: Value | None, condition: Value | None, *state: Any, body: Subgraph
 ) -> tuple[Any, ...]:
     require(trips is not None or condition is not None, "the loop never ends")
 
@@ -32,7 +32,7 @@ def _loop(
 
     limit = single(tensor(2**63 - 1 if trips is None else trips))
     go = None if condition is None else single(condition)
-    final, collected = repeat(step, limit, list(state), functions, go)
+    final, collected = repeat(step, limit, list(state), go)
     return *final, *collected
 
 
@@ -45,7 +45,6 @@ def _scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
-    functions: Functions,
     opset: int,
 ) -> tuple[Value, ...]:
     require(opset >= 9, "opset 8's form, with a batch axis, is not supported")
@@ -65,7 +64,7 @@ def _scan(
         results = body(*carried, *(op.take(x, index, axis=0) for x in rows))
         return always(), results[: len(state)], results[len(state) :]
 
-    final, collected = repeat(step, scalar(rows[0].shape[0]), list(state), functions)
+    final, collected = repeat(step, scalar(rows[0].shape[0]), list(state))
     for y, axis, backwards in settings(collected, scan_output_axes, scan_output_directions):
         final.append(move_axis(flip(y, 0) if backwards else y, 0, axis_of(axis, y.rank)))
     return tuple(final)

@@ -17,11 +17,10 @@ from ....graph.builder import Builder, append, branch, call, constant, current, 
 from ....graph.dims import Dim, Shape
 from ....graph.indexing import reshape, scalar
 from ....graph.program import Graph, Node, Value, defined_symbols, flatten, nest
-from ..expansion_limit import BUDGET
+from ..expansion_limit import EXPANSION
 from ..folding import known
 from .operands import concat, entries, stack, unsqueeze, vector
 
-Functions: TypeAlias = dict[str, Graph]
 # From the iteration's number and the state: whether to go on, the next state, and what to collect.
 Step: TypeAlias = Callable[[Value, list[Any]], tuple[Value, list[Any], list[Value]]]
 
@@ -61,7 +60,7 @@ def _is_true(condition: Value) -> bool:
 
 
 def repeat(
-    step: Step, trips: Value, state: list[Any], functions: Functions, go: Value | None = None
+    step: Step, trips: Value, state: list[Any], go: Value | None = None
 ) -> tuple[list[Any], list[Value]]:
     """Emit at most `trips` steps. Returns the state, and what they collected along a new axis."""
     go = always() if go is None else go
@@ -72,8 +71,9 @@ def repeat(
     body = _Body.trace(step, _tensors(state))
 
     def run() -> list[Value]:
-        name = f"loop_{len(functions)}"
-        functions[name] = body.as_function(name)
+        loops = EXPANSION.get().loops
+        name = f"loop_{len(loops)}"
+        loops[name] = body.as_function(name)
         arguments = [constant(0, "int64"), trips, *state, *body.environment()]
         return call(name, arguments, body.result_types())[1:]
 
@@ -95,7 +95,7 @@ def _unroll(step: Step, count: int, state: list[Any]) -> tuple[list[Any], list[V
     has_sequences = not all(isinstance(item, Value) for item in state)
     if not 0 < count <= (_MAX_UNROLLED_WITH_SEQUENCES if has_sequences else _MAX_UNROLLED):
         return None
-    rows, start, budget = [], len(current().nodes), BUDGET.get()
+    rows, start, budget = [], len(current().nodes), EXPANSION.get()
     at_first = budget.left
     for index in range(count):
         left = budget.left

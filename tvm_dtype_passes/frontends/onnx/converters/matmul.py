@@ -12,7 +12,7 @@ from ....graph.builder import op, require_broadcasts
 from ....graph.casts import cast, in_float32
 from ....graph.indexing import broadcast, coordinates, permute, positions, reshape, scalar
 from ....graph.program import Value
-from .loops import Functions, always, repeat
+from .loops import always, repeat
 from .operands import move_axis, wide
 from .reductions import reduce
 from .table import CONVERTERS, converts
@@ -119,7 +119,7 @@ def _contract(
 
 @converts("Det")
 @in_float32
-def _determinant(x: Value, *, functions: Functions) -> Value:
+def _determinant(x: Value) -> Value:
     """Gaussian elimination with partial pivoting."""
     size = x.shape[-1]
     require(x.rank >= 2, f"{x} is no matrix")
@@ -140,5 +140,5 @@ def _determinant(x: Value, *, functions: Functions) -> Value:
         return always(), [a - factors * row, product], []
 
     one = op.full(1, shape=(matrices.shape[0], 1, 1), dtype=x.dtype)
-    (_, determinant), _ = repeat(eliminate, scalar(size), [matrices, one], functions)
+    (_, determinant), _ = repeat(eliminate, scalar(size), [matrices, one])
     return reshape(determinant, x.shape[:-2])

@@ -14,7 +14,7 @@ from ....graph.program import Value
 from .arithmetic import elu, hard_sigmoid
 from .gathering import reverse_sequence
 from .layout import split_up
-from .loops import Functions, always, repeat
+from .loops import always, repeat
 from .operands import choice, flip, move_axis, pick, stack, unsqueeze, wide
 from .table import CONVERTERS
 
@@ -98,7 +98,6 @@ def _run(
     state: list[Value],
     lengths: Value | None,
     backwards: bool,
-    functions: Functions,
 ) -> list[Value]:
     """One direction's output at every time, and then its final state."""
 
@@ -116,7 +115,7 @@ def _run(
         return always(), kept, [op.where(active, new[0], 0)]
 
     inputs = oriented(x)
-    final, (y,) = repeat(step, scalar(x.shape[0]), state, functions)
+    final, (y,) = repeat(step, scalar(x.shape[0]), state)
     return [oriented(y), *final]
 
 
@@ -140,7 +139,6 @@ def _recurrent(
     hidden_size: int | None = None,
     layout: int = 0,
     output_sequence: int = 0,
-    functions: Functions,
     **variant: int,
 ) -> tuple[Value, ...]:
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -173,7 +171,7 @@ def _recurrent(
         ]
         inputs = op.matmul(x, permute(pick(w, 0, index), (1, 0)), dtype=dtype) + input_bias
         advance = functools.partial(kind, cell)
-        results.append(_run(advance, inputs, state, lengths, backwards, functions))
+        results.append(_run(advance, inputs, state, lengths, backwards))
     outputs, *finals = zip(*results)
     y = move_axis(stack(outputs, 1), 2, 0) if layout else stack(outputs, 1)
     return tuple(cast(z, x.dtype) for z in (y, *(stack(final, layout) for final in finals)))

@@ -11,7 +11,7 @@ from ....graph.casts import cast
 from ....graph.indexing import broadcast, coordinates, positions, reshape, scalar, slice_axis
 from ....graph.program import Value
 from .layout import flatten, split_up
-from .loops import Functions, always, repeat
+from .loops import always, repeat
 from .operands import (
     axis_of,
     concat,
@@ -71,9 +71,7 @@ def _argsort(x: Value) -> Value:
 
 
 @converts("Unique")
-def _unique(
-    x: Value, *, sorted: int, axis: int | None = None, functions: Functions
-) -> tuple[Value, ...]:
+def _unique(x: Value, *, sorted: int, axis: int | None = None) -> tuple[Value, ...]:
     x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.rank))
     rows = flatten(move_axis(x, axis, 0), axis=1)
     length, width = rows.shape
@@ -87,7 +85,7 @@ def _unique(
         keys = _take(op.take(rows, scalar(width - 1) - turn, axis=1), order)
         return always(), [_take(order, _argsort(keys))], []
 
-    (order,), _ = repeat(sort_by_column, scalar(width), [index], functions)
+    (order,), _ = repeat(sort_by_column, scalar(width), [index])
     this, last = _take(rows, order), _take(rows, _take(order, op.maximum(index - 1, 0)))
     same = op.equal(this, last)
     if dtypes.is_float(x.dtype):
@@ -106,9 +104,7 @@ def _unique(
 
 
 @converts("NonMaxSuppression")
-def _non_max_suppression(
-    boxes: Value, scores: Value, *limits: Any, center_point_box: int, functions: Functions
-) -> Value:
+def _non_max_suppression(boxes: Value, scores: Value, *limits: Any, center_point_box: int) -> Value:
     """Each step takes the best remaining box of every image and class, and drops its overlaps."""
     most, max_overlap, min_score = (x if x is None else single(x) for x in optional(limits, 3))
     require(boxes.rank == scores.rank == 3 and boxes.shape[2] == 4, f"{boxes} are no boxes")
@@ -134,7 +130,7 @@ def _non_max_suppression(
 
     alive = broadcast(always(), scores.shape) if min_score is None else scores > min_score
     trips = op.minimum(tensor(0 if most is None else most), scalar(scores.shape[2]))
-    _, (chosen,) = repeat(step, trips, [alive], functions)
+    _, (chosen,) = repeat(step, trips, [alive])
     chosen = move_axis(chosen, 0, 2)
     places = _true_positions(flat(chosen) >= 0)
     image, label, _ = _unravel(places, chosen.shape)

@@ -28,6 +28,6 @@ def converts(*op_types: str) -> Callable[[_C], _C]:
 def context_of(converter: Converter) -> set[str]:
     """What a converter asks for beside the node's attributes, by having such a parameter.
 
-    opset: the version in force. outputs: how many the node has. functions: the program's.
+    opset: the version in force. outputs: how many the node has.
     """
-    return {"opset", "outputs", "functions"} & inspect.signature(converter).parameters.keys()
+    return {"opset", "outputs"} & inspect.signature(converter).parameters.keys()
