@@ -97,11 +97,17 @@ def maxima_in(dim: Dim) -> list[tuple[Dim, Dim]]:
     return [(maximum, normal(size)) for maximum in sorted(found, key=str) for size in maximum.args]
 
 
-def substitute(item: Any, sizes: Mapping[Symbol, Dim]) -> Any:
-    """Replace the symbols of a dimension, or of nested tuples of them."""
+def map_symbolic(item: Any, function: Callable[[sympy.Expr], Any]) -> Any:
+    """Apply a function to each symbolic dimension in nested tuples, or in a node's attributes."""
+    if isinstance(item, dict):
+        return {key: map_symbolic(part, function) for key, part in item.items()}
     if isinstance(item, tuple):
-        return tuple(substitute(part, sizes) for part in item)
-    return normal(item.xreplace(sizes)) if isinstance(item, sympy.Expr) else item
+        return tuple(map_symbolic(part, function) for part in item)
+    return function(item) if isinstance(item, sympy.Expr) else item
+
+
+def substitute(item: Any, sizes: Mapping[Symbol, Dim]) -> Any:
+    return map_symbolic(item, lambda dim: normal(dim.xreplace(sizes)))
 
 
 def slice_bounds(length: Dim, start: Dim | None, stop: Dim | None, step: int) -> tuple[Dim, Dim]:

@@ -132,7 +132,7 @@ def compute(node: Node, operands: Sequence[np.ndarray], sizes: Sizes) -> list[np
         operands = [dtypes.convert(operand, "float64") for operand in operands]
     elif node.op != "take" and not node.has(Trait.VIEW):  # no wide copy of a whole table
         operands = [dtypes.widen(operand) for operand in operands]
-    attrs = {key: dims.substitute(attr, sizes) for key, attr in node.attrs.items()}
+    attrs = dims.substitute(node.attrs, sizes)
     try:
         results = (DROPPING_NAN if node.drops_nan else KERNELS)[node.op](*operands, **attrs)
     except (Error, IndexError, TypeError, ValueError) as error:

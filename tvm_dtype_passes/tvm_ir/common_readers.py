@@ -12,6 +12,7 @@ from ..graph.program import Node, Value
 from ..graph.scattering import flat_operands, uncovered_sizes
 from .reading import Attrs, AttrsReader, Call, OpReader, only_if
 from .spans import IN_RANGE
+from .version import IR
 
 
 def number(value: Any, dtype: str) -> Value:
@@ -21,10 +22,15 @@ def number(value: Any, dtype: str) -> Value:
     return constant(array, dtype if dtypes.holds(dtype, array) else None)
 
 
-def clip_bounds(low: Any, high: Any, dtype: str) -> list[Value]:
-    """Read the bounds of a clip. TVM applies the lower last, so it wins if they are reversed."""
-    lower, upper = number(low, dtype), number(high, dtype)
-    return [lower, lower if low > high else upper]
+def clip(low: str | int, high: str | int) -> OpReader:
+    """A row, given where the bounds are. TVM applies the lower last, so it wins if reversed."""
+
+    def read(call: Call) -> Attrs:
+        lower, upper = (number(call[key], call.x.dtype) for key in (low, high))
+        call.new_operands = [call.x, lower, lower if call[low] > call[high] else upper]
+        return {}
+
+    return "clip", read
 
 
 def nothing(call: Call) -> Attrs:
@@ -73,6 +79,11 @@ def _take(call: Call) -> Attrs:
         call.new_operands = call.operands
     in_range = call["mode"] == "fast" or call.marks & IN_RANGE
     return {"axis": axis, "mode": "raise" if in_range else call["mode"]}
+
+
+def _gather_nd(call: Call) -> Attrs:
+    call.ignore("index_rank")  # Relay's repeats a size of the indices
+    return {"batch_dims": call["batch_dims"], "components_first": IR == "relay"}
 
 
 def indexing(call: Call) -> Attrs:
@@ -285,6 +296,7 @@ READERS: dict[str, OpReader] = {
     **same(["cumsum", "cumprod"], _cumulative),
     **same(["nn.softmax", "nn.log_softmax", "nn.prelu"], one_axis),
     **same(["take"], _take),
+    **same(["gather_nd"], _gather_nd),
     **same(["split"], _split),
     **same(["topk"], _topk),
     **same(["sort", "argsort"], _sort),

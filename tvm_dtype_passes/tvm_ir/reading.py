@@ -19,7 +19,7 @@ from ..graph.program import OBJECT, Node, Source, Tree, Value, flatten
 from ..graph.signatures import SIGNATURES
 from .result_shapes import gives_shapes_of
 from .spans import drops_nan, marks_on, name_in, role_of
-from .version import tir, view
+from .version import IR, tir, view
 
 Attrs: TypeAlias = dict[str, Any]
 AttrsReader: TypeAlias = Callable[["Call"], Attrs]
@@ -172,7 +172,7 @@ def layout_of(tree: Argument) -> Any:
 
 
 def read_call(
-    call: Call, rows: dict[str, OpReader], ir: str, expr: Any, results: Tree[Value], **flags: bool
+    call: Call, rows: dict[str, OpReader], expr: Any, results: Tree[Value], **flags: bool
 ) -> None:
     """Add the node for `call`, whose native form is `expr`."""
     values, call.marks = [*call.operands, *call.results], marks_on(expr)
@@ -184,7 +184,7 @@ def read_call(
     except NotImplementedError:
         call = Call(call.name, call.arguments, call.attrs, flatten(results), call.marks)  # unread
         literals = {"literals": call.literals} if call.literals else {}
-        op, attrs = f"{ir}.{call.name}", call.attrs | literals
+        op, attrs = f"{IR}.{call.name}", call.attrs | literals
         flags["pinned"] |= not call.results or any(value.dtype == OBJECT for value in values)
     node = Node(op, call.operands, call.results, attrs, **flags)  # type: ignore[arg-type]
     node.role, node.drops_nan = role_of(node, call.marks), drops_nan(node, call.marks)
@@ -208,17 +208,3 @@ def _says_it_all(call: Call, op: str, attrs: Attrs) -> bool:
     given = dims.symbols_in([call.literals, *(value.shape for value in call.operands)])
     is_computable = dims.symbols_in(list(attrs.values())) <= given
     return is_computable and gives_shapes_of(call.results, op, operands, attrs)
-
-
-def retyped_fields(node: Node, fields: Callable[[Any], Attrs]) -> Attrs:
-    """The attributes of a node's native call, if they must change with the node's dtypes."""
-    if node.origin.dtypes == [value.dtype for value in node.tensors]:
-        return {}
-    attrs = fields(node.origin.expr.attrs)
-    before, now = node.origin.dtypes[len(node.inputs) :], [value.dtype for value in node.outputs]
-    declared = {key: plain(attrs[key]) for key in ("dtype", "out_dtype") if key in attrs}
-    if node.kind == "opaque":
-        changes = {key: now[before.index(old)] for key, old in declared.items() if old in before}
-    else:
-        changes = dict.fromkeys(declared, now[-1]) if "declared" in node.signature.results else {}
-    return attrs | changes if changes else {}

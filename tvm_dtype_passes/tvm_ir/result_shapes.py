@@ -7,7 +7,6 @@ import numpy as np
 
 from ..errors import Error
 from ..graph import dims
-from ..graph.builder import Builder
 from ..graph.dims import Shape
 from ..graph.program import Value, flatten
 from ..graph.shapes import shape_of_call
@@ -40,6 +39,5 @@ def _our_shapes(op: str, shapes: list[Shape], attrs: dict[str, Any]) -> list[Sha
         return [view.shape for view in flatten(views)]
     if row.kind in ("elementwise", "create"):
         return []
-    with Builder():  # asking must add nothing to the program
-        shape = shape_of_call(op, shapes, attrs)
+    shape = shape_of_call(op, shapes, attrs)
     return [] if shape is None else [tuple(map(dims.normal, shape))]

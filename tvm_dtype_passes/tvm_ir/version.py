@@ -42,6 +42,20 @@ def name_and_type(var: Any) -> tuple[str, Any]:
     return (str(var.name_hint), var.type_annotation) if IR == "relay" else (str(var.name), var.ty)
 
 
+def fields_of(attrs: Any) -> dict[str, Any]:
+    """A call's attributes by name. Not `attrs.keys()`, since some kinds have no Python class."""
+    if attrs is None:
+        return {}
+    if IR == "relay":
+        return {str(f.name): getattr(attrs, f.name) for f in tvm.ir.Attrs.list_field_info(attrs)}
+    return {f.name: getattr(attrs, f.name) for f in type(attrs).__tvm_ffi_type_info__.fields}
+
+
+def with_fields(attrs: Any, changes: dict[str, Any]) -> Any:
+    kind = str(attrs).partition("(")[0] if IR == "relay" else attrs.__tvm_ffi_type_info__.type_key
+    return tvm.ir.make_node(kind, **fields_of(attrs) | changes)
+
+
 _runtime = tvm.nd if IR == "relay" else tvm.runtime
 Tensor = _runtime.NDArray if IR == "relay" else _runtime.Tensor
 

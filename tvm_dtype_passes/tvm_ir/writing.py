@@ -13,7 +13,7 @@ from ..graph.plan import Plan
 from ..graph.program import Graph, Node, Program, Tree, Value, flatten, nest
 from ..lowering.definitions import DEFINITIONS
 from . import version
-from .reading import Literal
+from .reading import Attrs, Literal, plain
 from .version import tir
 
 Expr: TypeAlias = tvm.runtime.Object  # the base of expressions has a name for each release
@@ -72,6 +72,21 @@ def arguments(
     rest = iter(operands)
     leaves = iter([x.expr if isinstance(x, Literal) else next(rest) for x in flatten(layout)])
     return [nest(part, leaves, make_tuple) for part in layout]
+
+
+def original_attrs(node: Node) -> Any:
+    """The attributes of the call that a node was read from, with the dtypes that it has now."""
+    attrs = node.origin.expr.attrs
+    if node.origin.dtypes == [value.dtype for value in node.tensors]:
+        return attrs
+    before, now = node.origin.dtypes[len(node.inputs) :], [value.dtype for value in node.outputs]
+    fields = version.fields_of(attrs)
+    declared: Attrs = {key: plain(fields[key]) for key in ("dtype", "out_dtype") if key in fields}
+    if node.kind == "opaque":
+        changes = {key: now[before.index(old)] for key, old in declared.items() if old in before}
+    else:
+        changes = dict.fromkeys(declared, now[-1]) if "declared" in node.signature.results else {}
+    return version.with_fields(attrs, changes) if changes else attrs
 
 
 def paths(layout: Tree[object]) -> list[tuple[int, ...]]:

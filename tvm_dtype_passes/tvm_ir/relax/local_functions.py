@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from ...graph import dims
-from ...graph.program import Value, flatten
+from ...graph.program import Names, Value, flatten
 from ..reading import Argument, Literal, is_ordinary
 from .sizes import Sizes
 
@@ -24,7 +24,7 @@ class LocalFunctions(dict[Any, Lifted]):
     """The local functions, by the variable that each is bound to."""
 
     def __init__(self, module: tvm.IRModule, sizes: Sizes) -> None:
-        self._taken = {variable.name_hint for variable in module.get_global_vars()}
+        self._names = Names(variable.name_hint for variable in module.get_global_vars())
         self._sizes = sizes
 
     def define(self, binding: Any, bound: dict[Any, Argument]) -> bool:
@@ -33,10 +33,7 @@ class LocalFunctions(dict[Any, Lifted]):
         if function in self:
             self[variable] = self[function]
         elif is_ordinary(relax, function):
-            name = str(variable.name)
-            while name in self._taken:
-                name += "_"
-            self._taken.add(name)
+            name = self._names.free(str(variable.name))
             captured = self._captures(function, bound)
             self[variable] = Lifted(name, function.without_attr("global_symbol"), captured)
         return variable in self

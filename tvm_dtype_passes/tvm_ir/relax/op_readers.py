@@ -19,11 +19,6 @@ def _with_scalars(call: Call) -> Attrs:
     return {}
 
 
-def _clip(call: Call) -> Attrs:
-    call.new_operands = [call.x, *common.clip_bounds(call[1], call[2], call.x.dtype)]
-    return {}
-
-
 def _pad(call: Call) -> Attrs:
     widths = call["pad_width"]
     call.ignore("pad_value")  # unless the mode is "constant"
@@ -84,10 +79,6 @@ def _trilu(call: Call) -> Attrs:
     return {"upper": call.name == "triu", "offset": call[1]}
 
 
-def _gather_nd(call: Call) -> Attrs:
-    return {"batch_dims": call["batch_dims"], "components_first": False}
-
-
 def _trailing_norm(call: Call) -> Attrs:
     return norm(call, call.axes("axes"), call.axes("axes"))
 
@@ -109,14 +100,13 @@ READERS: dict[str, OpReader] = {
     **same(["matmul"]),
     **same(["expand_dims"], lambda call: {"axes": call["axis"]}),
     **same(["flip"], lambda call: {"axes": call.axes()}),
-    **same(["gather_nd"], _gather_nd),
     **dict.fromkeys(["tril", "triu"], ("trilu", _trilu)),
     **dict.fromkeys(["eye", "eye_like"], ("eye", _eye)),
     "shape_to_tensor": ("size", _size),
     "tensor_to_shape": ("identity", nothing),
     "arange": ("arange", _arange),
     "astype": ("cast", nothing),
-    "clip": ("clip", _clip),
+    "clip": common.clip(1, 2),
     "flatten": ("reshape", lambda call: {"shape": (-1,)}),
     "full": full(_shape(0)),
     "zeros": full(_shape(0), 0),

@@ -16,10 +16,8 @@ _PAD_MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect",
 
 
 def can_write(node: Node) -> bool:
-    return node.op in WRITERS and common.can_write(node) and _suits_relax(node)
-
-
-def _suits_relax(node: Node) -> bool:
+    if node.op not in WRITERS or not common.can_write(node):
+        return False
     attrs = node.attrs
     match node.op:
         case "pad":

@@ -13,7 +13,7 @@ from ...graph.program import OBJECT, Graph, Node, Program, Source, Tree, Value, 
 from ...graph.signatures import Trait
 from .. import reading, version
 from ..attributes import give_names, read_attributes
-from ..reading import Argument, Attrs, Call, Literal, Origin, Tensors, layout_of, plain, read_call
+from ..reading import Argument, Call, Literal, Origin, Tensors, layout_of, plain, read_call
 from ..spans import name_in
 from .kv_cache import name_cache_ops
 from .local_functions import LocalFunctions
@@ -44,12 +44,6 @@ def read(module: tvm.IRModule, with_sizes: bool = False) -> Program:
     name_cache_ops(program)
     give_names(program)
     return program
-
-
-def fields(attrs: Any) -> Attrs:
-    if attrs is None:
-        return {}
-    return {f.name: getattr(attrs, f.name) for f in type(attrs).__tvm_ffi_type_info__.fields}
 
 
 def _is_requirement(shape: Any, ty: Any) -> bool:
@@ -205,11 +199,11 @@ class _Reader:
                 inputs, attrs = flatten(self._tensors(arguments)), {"function": callee.name_hint}
                 append(Node("call", inputs, flatten(results), attrs, pure=pure))
                 return results
-        attrs = {key: plain(item) for key, item in fields(expr.attrs).items()}
+        attrs = {key: plain(item) for key, item in version.fields_of(expr.attrs).items()}
         call = Call(name, arguments, attrs, flatten(results))
         if pinned:
             attrs["kernel"] = next(filter(None, map(_global_name, [callee, *expr.args])), name)
-        read_call(call, READERS, "relax", expr, results, pinned=pinned, pure=pure)
+        read_call(call, READERS, expr, results, pinned=pinned, pure=pure)
         return results
 
     def _with_known_sizes(self, expr: Any, argument: Argument) -> Argument:

@@ -1,6 +1,5 @@
 """Writes a program as a Relax module."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,19 +7,18 @@ import tvm
 from tvm import relax, tirx
 
 from ...graph import dims
-from ...graph.program import OBJECT, Graph, Node, Program, Tree, Value, nest
+from ...graph.program import OBJECT, Graph, Names, Node, Program, Tree, Value, nest
 from ...graph.signatures import Trait
 from ...lowering.requirements import requirements_first
 from .. import version
 from ..attributes import parameter_spans, with_attributes
-from ..reading import is_ordinary, retyped_fields
+from ..reading import is_ordinary
 from ..spans import span
-from ..writing import Expr, arguments, blaming, parameters, tensor_of, writable
+from ..writing import Expr, arguments, blaming, original_attrs, parameters, tensor_of, writable
 from .alignment import aligned
 from .blocks import Blocks, escaping, has_shape, is_dataflow
 from .branches import has_intermediates, outline
 from .op_writers import WRITERS, can_write
-from .reader import fields
 from .sizes import Sizes
 from .weights import with_weights
 
@@ -105,8 +103,7 @@ class _Writer:
         body = self._body(region, layout)
         if has_intermediates(region):
             taken = {*self.names, *(found.name_hint for found in self.module.get_global_vars())}
-            names = (f"{self.name}_branch{number}" for number in itertools.count())
-            name = next(name for name in names if name not in taken)
+            name = Names(taken).free(f"{self.name}_branch")
             call = outline(body, all(node.pure for node in region.nodes), name, self.module)
             self.blocks = Blocks(outer.builder)
             body = self.blocks.finish(self.blocks.bind(call, "branch"))
@@ -149,17 +146,12 @@ class _Writer:
             expr = operands[0]
             self._bind_symbols(expr, node.attrs["symbols"])
         else:
-            attrs = {key: self._attribute(attr) for key, attr in node.attrs.items()}
+            attrs = dims.map_symbolic(node.attrs, self.sizes.write)
             operands = list(aligned(node, operands, self.blocks, self.sizes))
             expr = WRITERS[node.op](node, *operands, **attrs)
         if layout is None and isinstance(expr, relax.Call):
             expr = relax.Call(expr.op, expr.args, expr.attrs, expr.ty_args, span(node.output))
         self._unpack(expr, nest(layout, node.outputs))
-
-    def _attribute(self, attr: Any) -> Any:
-        if isinstance(attr, tuple):
-            return tuple(map(self._attribute, attr))
-        return self.sizes.write(attr) if dims.symbols_in(attr) else attr
 
     def _bind_symbols(self, sizes: Expr, symbols: Sequence[dims.Symbol]) -> None:
         if not isinstance(sizes.ty, relax.ShapeType):
@@ -219,12 +211,9 @@ def _original_call(node: Node, operands: Sequence[Expr]) -> Expr:
     call = node.origin.expr
     if not isinstance(call, relax.Call):
         return call
-    attrs = call.attrs
-    if changed := retyped_fields(node, fields):
-        attrs = tvm.ir.make_node(type(attrs).__tvm_ffi_type_info__.type_key, **changed)
     inputs = arguments(node.origin.arguments, operands, relax.Tuple)
     inputs = list(map(_as_shape_if_it_was, inputs, call.args))
     types = call.ty_args
     if node.has(Trait.CACHE) and node.output.dtype != OBJECT:
         types = [relax.TensorType(types[0].shape, node.output.dtype)]
-    return relax.Call(call.op, inputs, attrs, types)
+    return relax.Call(call.op, inputs, original_attrs(node), types)

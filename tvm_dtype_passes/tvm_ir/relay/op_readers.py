@@ -14,11 +14,6 @@ from ..reading import Attrs, Call, OpReader, only_if
 PINNED = ("reinterpret", "call_", "memory.", "vm.", "debug")
 
 
-def _clip(call: Call) -> Attrs:
-    call.new_operands = [call.x, *common.clip_bounds(call["a_min"], call["a_max"], call.x.dtype)]
-    return {}
-
-
 def _pad(call: Call) -> Attrs:
     call.new_operands = call.operands
     return {"widths": call["pad_width"], "mode": call["pad_mode"]}
@@ -104,11 +99,6 @@ def _layer_norm(call: Call) -> Attrs:
     return norm(call, call.axes(), call.axes())
 
 
-def _gather_nd(call: Call) -> Attrs:
-    call.ignore("index_rank")  # it repeats a size of the indices
-    return {"batch_dims": call["batch_dims"], "components_first": True}
-
-
 def _reshape_to(call: Call) -> Attrs:
     call.ignore("newshape")  # the second operand takes its place
     return {"copy_zeros": not call["allowzero"]}
@@ -142,7 +132,7 @@ READERS: dict[str, OpReader] = {
     "annotation.stop_fusion": ("barrier", nothing),
     "arange": ("arange", _arange),
     "broadcast_to": ("broadcast_to", _static_shape),
-    "clip": ("clip", _clip),
+    "clip": common.clip("a_min", "a_max"),
     "concatenate": ("concat", one_axis),
     "copy": ("identity", nothing),
     "dyn.broadcast_to": ("broadcast_to_shape", nothing),
@@ -151,7 +141,6 @@ READERS: dict[str, OpReader] = {
     "expand_dims": ("expand_dims", _expand_dims),
     "full": full(_static_shape),
     "gather": ("gather_elements", one_axis),
-    "gather_nd": ("gather_nd", _gather_nd),
     "nn.conv2d": ("conv", _conv2d),
     "nn.global_avg_pool2d": ("adaptive_avg_pool", common.adaptive_pool),
     "nn.global_max_pool2d": ("adaptive_max_pool", common.adaptive_pool),

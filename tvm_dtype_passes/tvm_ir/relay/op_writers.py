@@ -19,10 +19,8 @@ from ..writing import Expr
 
 
 def can_write(node: Node) -> bool:
-    return node.op in WRITERS and common.can_write(node) and _suits_relay(node)
-
-
-def _suits_relay(node: Node) -> bool:
+    if node.op not in WRITERS or not common.can_write(node):
+        return False
     attrs = node.attrs
     match node.op:
         case "pad":

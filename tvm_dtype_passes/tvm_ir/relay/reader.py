@@ -8,12 +8,13 @@ from tvm import relay
 from ...errors import Error
 from ...graph import dims
 from ...graph.builder import Builder, append
-from ...graph.program import Graph, Node, Program, Tree, Value, flatten, nest
+from ...graph.program import Graph, Names, Node, Program, Tree, Value, flatten, nest
 from ...graph.signatures import Operand, signature
 from .. import reading
 from ..attributes import give_names, read_attributes
-from ..reading import Attrs, Call, Tensors, is_ordinary, layout_of, plain, read_call
+from ..reading import Call, Tensors, is_ordinary, layout_of, plain, read_call
 from ..spans import name_in
+from ..version import fields_of
 from .inference import infer_types, result_type, tensor_type
 from .op_readers import PINNED, READERS
 from .scopes import Scope, captures, local_function, schedule
@@ -49,12 +50,6 @@ def read(module: tvm.IRModule, with_sizes: bool = False) -> Program:
     return program
 
 
-def fields(attrs: Any) -> Attrs:
-    # Not `attrs.keys()`, since some kinds have no Python class.
-    infos = () if attrs is None else tvm.ir.Attrs.list_field_info(attrs)
-    return {str(info.name): getattr(attrs, info.name) for info in infos}
-
-
 def _values(ty: Any, name: str) -> Tree[Value]:
     """New values of a type."""
     if isinstance(ty, relay.TupleType):
@@ -65,10 +60,8 @@ def _values(ty: Any, name: str) -> Tree[Value]:
     return Value(str(ty.dtype), tuple(shape), name)
 
 
-def _like(tree: Tree[Value]) -> Tree[Value]:
-    """New values with the types of others, where Relay would know them."""
-    shapes = [[d if isinstance(d, int) else dims.fresh() for d in v.shape] for v in flatten(tree)]
-    return nest(tree, (Value(v.dtype, tuple(shape)) for v, shape in zip(flatten(tree), shapes)))
+def type_of(tree: Tree[Value]) -> Any:
+    return nest(tree, (tensor_type(v.dtype, v.shape) for v in flatten(tree)), relay.TupleType)
 
 
 class _Reader:
@@ -83,8 +76,8 @@ class _Reader:
         """Read a function unless that was done, and return its name in the program."""
         if function not in self.names:
             taken = [*self.names.values(), *(v.name_hint for v in self.module.get_global_vars())]
-            while function not in self.module.functions.values() and name in taken:
-                name += "_"
+            if function not in self.module.functions.values():
+                name = Names(taken).free(name)
             self.names[function] = name
             local = {var: value for var, value in lets.items() if isinstance(value, relay.Function)}
             self.graphs[name] = _FunctionReader(self, function, captured, local).graph
@@ -147,7 +140,8 @@ class _FunctionReader:
             with Builder(branch=True) as builder:
                 outputs = self._scope((*scope, (expr, taken)), arm)
             regions.append(Graph([], builder.nodes, flatten(outputs)))
-        results = _values(expr.checked_type, name_in(expr)) if self.reader.typed else _like(outputs)
+        ty = expr.checked_type if self.reader.typed else type_of(outputs)
+        results = _values(ty, name_in(expr))
         append(Node("if", flatten(self.read[expr.cond]), flatten(results), regions=regions))
         return results
 
@@ -169,9 +163,9 @@ class _FunctionReader:
         results = _values(ty, name_in(expr))
         if self.reader.fixed.issuperset(flatten(arguments)):
             self.reader.fixed.update(flatten(results))
-        attrs = {key: plain(item) for key, item in fields(expr.attrs).items()}
+        attrs = {key: plain(item) for key, item in fields_of(expr.attrs).items()}
         call = Call(name, arguments, attrs, flatten(results))
-        read_call(call, READERS, "relay", expr, results, pinned=name.startswith(PINNED))
+        read_call(call, READERS, expr, results, pinned=name.startswith(PINNED))
         return results
 
     def _invoke(
@@ -180,11 +174,11 @@ class _FunctionReader:
         name = self.reader.function(name, function, captured, self.lets)
         if self.reader.typed or function.ret_type is not None:
             ty = expr.checked_type if self.reader.typed else function.ret_type
-            results = _values(ty, name_in(expr))
         elif callee := self.reader.graphs.get(name):
-            results = _like(nest(callee.output_layout, callee.outputs))
+            ty = type_of(nest(callee.output_layout, callee.outputs))
         else:
             raise Error(f"the recursive function {name!r} needs a return type")
+        results = _values(ty, name_in(expr))
         inputs = flatten((arguments, *(self.read[variable] for variable in captured)))
         append(Node("call", inputs, flatten(results), {"function": name}))
         return results

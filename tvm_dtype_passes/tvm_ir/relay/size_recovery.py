@@ -27,7 +27,7 @@ def recover_sizes(program: Program) -> None:
         return np.full(value.shape, None) if known is None else known.astype(object)
 
     for node in program.walk():
-        node.attrs = {key: dims.substitute(attr, meanings) for key, attr in node.attrs.items()}
+        node.attrs = dims.substitute(node.attrs, meanings)
         held = [elements(value) if may_be_shape(value) else None for value in node.inputs]
         held = [None if sizes is None or None in sizes else sizes for sizes in held]
         if node.op in _TAKE_SHAPES and held[1] is not None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tvm
@@ -12,12 +12,20 @@ from ...graph import dims
 from ...graph.program import Graph, Node, Program, Tree, Value, flatten, nest
 from ...lowering.relay_rewrites import block_faulty_rewrites
 from ..attributes import parameter_spans, with_attributes
-from ..reading import retyped_fields
 from ..spans import span
-from ..writing import Expr, arguments, blaming, parameters, paths, tensor_of, writable
-from .inference import infer_types, tensor_type
+from ..writing import (
+    Expr,
+    arguments,
+    blaming,
+    original_attrs,
+    parameters,
+    paths,
+    tensor_of,
+    writable,
+)
+from .inference import infer_types
 from .op_writers import WRITERS, can_write, int64, restated
-from .reader import DIM_NAMES, fields
+from .reader import DIM_NAMES, type_of
 
 
 def write(program: Program) -> tvm.IRModule:
@@ -42,18 +50,13 @@ def _with_dim_names(function: Any, graph: Graph) -> Any:
     return function.with_attr(DIM_NAMES, names) if names else function
 
 
-def _type(tree: Tree[Value]) -> Any:
-    return nest(tree, (tensor_type(v.dtype, v.shape) for v in flatten(tree)), relay.TupleType)
-
-
 def write_with_sizes(program: Program, sizes: Mapping[dims.Symbol, dims.Dim]) -> tvm.IRModule:
     """Write with `sizes` for the symbols of the inputs. Type inference does the rest."""
-    for value in program.inputs():
-        value.shape = dims.substitute(value.shape, sizes)
-    for node in (node for graph in program.entry_graphs() for node in graph.walk()):
-        node.attrs = {key: dims.substitute(attr, sizes) for key, attr in node.attrs.items()}
-        for value in node.outputs:
+    for graph in program.entry_graphs():
+        for value in graph.values():
             value.shape = dims.substitute(value.shape, sizes)
+        for node in graph.walk():
+            node.attrs = dims.substitute(node.attrs, sizes)
     return write(program)
 
 
@@ -72,11 +75,11 @@ class _Writer:
     def function(self, graph: Graph, annotated: bool) -> Any:
         variables = []
         for (name, tree), note in zip(parameters(graph), parameter_spans(graph)):
-            variables.append(relay.Var(name, _type(tree), note))
+            variables.append(relay.Var(name, type_of(tree), note))
             self._unpack(variables[-1], tree)
         body = self._checked(graph, nest(graph.output_layout, self._results(graph), relay.Tuple))
         # Inference needs the result's type to get round a recursion.
-        result = _type(nest(graph.output_layout, graph.outputs)) if annotated else None
+        result = type_of(nest(graph.output_layout, graph.outputs)) if annotated else None
         return relay.Function(variables, body, result, attrs=getattr(graph.origin, "attrs", None))
 
     def _results(self, graph: Graph) -> list[Expr]:
@@ -120,7 +123,9 @@ class _Writer:
         operands = [self._expr(value) for value in node.inputs]
         layout: Tree[None] = None if len(node.outputs) == 1 else (None,) * len(node.outputs)
         if node.origin:
-            expr, layout = _original_call(node, operands), node.origin.results
+            inputs = arguments(node.origin.arguments, operands, relay.Tuple)
+            expr = relay.Call(node.origin.expr.op, inputs, original_attrs(node))
+            layout = node.origin.results
         elif node.op == "if":
             expr = self._if(node, operands[0], layout)
         elif node.op == "call":
@@ -130,8 +135,7 @@ class _Writer:
         else:
             if node.op == "bind":
                 self._define(node.attrs["symbols"], lambda: operands[0])
-            attrs = {key: self._attribute(attr) for key, attr in node.attrs.items()}
-            expr = WRITERS[node.op](node, *operands, **attrs)
+            expr = WRITERS[node.op](node, *operands, **dims.map_symbolic(node.attrs, self._size))
         if layout is None and isinstance(expr, relay.Call) and expr not in operands:
             expr = relay.Call(expr.op, expr.args, expr.attrs, span=span(node.output))
         self._unpack(expr, nest(layout, node.outputs))
@@ -150,20 +154,9 @@ class _Writer:
             if dims.is_symbol(size) and size not in self.symbols:
                 self.symbols[size] = functools.cache(lambda i=at: relay.take(vector(), int64(i), 0))
 
-    def _attribute(self, attr: Any) -> Any:
-        if isinstance(attr, tuple):
-            return tuple(map(self._attribute, attr))
-        if not dims.symbols_in(attr):
-            return attr
+    def _size(self, dim: dims.Dim) -> Expr:
         return dims.translate(
-            attr,
+            dim,
             lambda leaf: int64(leaf) if isinstance(leaf, int) else self.symbols[leaf](),
             lambda op, a, b: getattr(relay, op)(a, b),
         )
-
-
-def _original_call(node: Node, operands: Sequence[Expr]) -> Expr:
-    call, attrs = node.origin.expr, node.origin.expr.attrs
-    if changed := retyped_fields(node, fields):
-        attrs = tvm.ir.make_node(str(attrs).partition("(")[0], **changed)
-    return relay.Call(call.op, arguments(node.origin.arguments, operands, relay.Tuple), attrs)
