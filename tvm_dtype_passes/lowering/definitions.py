@@ -332,11 +332,6 @@ def _round_to_even(node: Node, x: Value) -> Value:
     return op.barrier(op.where((rest > 0.5) | (op.equal(rest, 0.5) & is_odd), op.ceil(x), below))
 
 
-def _round_away(node: Node, x: Value) -> Value:
-    tie = op.equal(op.abs(x - op.trunc(x)), 0.5)
-    return op.where(tie, op.trunc(x) + op.sign(x), op.round(x))
-
-
 def _power_below(size: Value, unit: float) -> Value:
     """The power of two at or below `size / unit`. Within a rounding of one, either will do."""
     return op.power(2, op.floor(op.log(size) * (1 / math.log(2))) - math.log2(unit))
@@ -422,12 +417,9 @@ DEFINITIONS: dict[str, Definition] = {
     "isnan": lambda node, x: ~(x <= dtypes.extremes(x.dtype)[1]),
     "square": lambda node, x: x * x,
     "round": in_float32(_round_to_even),
-    "round_away": in_float32(_round_away),
     "round_bfloat16": _round_bfloat16,
     "round_float16": lambda node, x: explicit_cast(explicit_cast(x, "float16"), x.dtype),
     "scale_of": _scale_of,
-    "log2": in_float32(lambda node, x: op.log(x) / math.log(2)),
-    "log10": in_float32(lambda node, x: op.log(x) / math.log(10)),
     "erf": _erf,
     "silu": in_float32(lambda node, x: x * op.sigmoid(x)),
     "gelu": in_float32(lambda node, x: x * (0.5 + 0.5 * op.erf(x * math.sqrt(0.5)))),

@@ -323,7 +323,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "softmax": _softmax,
     "log_softmax": _log_softmax,
     "matmul": _matmul,
-    "full": lambda value, sizes=None, shape=None: np.full(shape if sizes is None else sizes, value),
+    "full": lambda value, shape: np.full(shape, value),
     "one_hot": _one_hot,
     "arange": lambda count, start, step: start + step * np.arange(count),
     "eye": lambda shape, k: np.eye(shape[0], shape[1], k),
