@@ -5,6 +5,7 @@ Data has its channels first, unless `layout` or `layouts` gives the transpositio
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -85,36 +86,31 @@ def average(total: Array, count: Array | int) -> Array:
     return np.where(total < 0, -(-total // divisor), total // divisor)
 
 
+def _adaptive(reduce: Callable[..., Array], x: Array, axes: Sizes, sizes: Sizes) -> Array:
+    for axis, count in zip(axes, sizes):
+        size = x.shape[axis]
+        spans = (range(i * size // count, -(-(i + 1) * size // count)) for i in range(count))
+        x = np.concat([reduce(x.take(span, axis), axis, keepdims=True) for span in spans], axis)
+    return x
+
+
 def _adaptive_avg_pool(x: Array, **attrs: Sizes) -> Array:
-    total = _adaptive(lambda x, axis: x.sum(axis, keepdims=True).squeeze(axis))
-    return average(total(summable(x), **attrs), total(np.ones(x.shape, "int64"), **attrs))
+    counts = _adaptive(np.sum, np.ones(x.shape, "int64"), **attrs)
+    return average(_adaptive(np.sum, summable(x), **attrs), counts)
 
 
-def _adaptive(reduce: Callable[..., Array]) -> Callable[..., Array]:
-    def kernel(x: Array, axes: Sizes, sizes: Sizes) -> Array:
-        for axis, count in zip(axes, sizes):
-            size = x.shape[axis]
-            spans = (range(i * size // count, -(-(i + 1) * size // count)) for i in range(count))
-            x = np.stack([reduce(x.take(span, axis), axis) for span in spans], axis)
-        return x
-
-    return kernel
-
-
-def _in_layouts(kernel: Callable[..., Array]) -> Callable[..., Array]:
-    def transposed(*operands: Array, layouts: Any = None, **attrs: Any) -> Array:
-        orders = layouts or [attrs.pop("layout", None) or range(operands[0].ndim)] * 3
-        result = kernel(*(x.transpose(*order) for x, order in zip(operands, orders)), **attrs)
-        return result.transpose(np.argsort(orders[-1]))
-
-    return transposed
+def _in_layouts(kernel: Callable[..., Array], *operands: Array, **attrs: Any) -> Array:
+    usual = attrs.pop("layout", None) or range(operands[0].ndim)
+    orders = attrs.pop("layouts", None) or [usual] * 3
+    result = kernel(*(x.transpose(*order) for x, order in zip(operands, orders)), **attrs)
+    return result.transpose(np.argsort(orders[-1]))
 
 
 KERNELS: dict[str, Callable[..., Array]] = {
-    "conv": _in_layouts(_conv),
-    "conv_transpose": _in_layouts(_conv_transpose),
-    "max_pool": _in_layouts(_max_pool),
-    "avg_pool": _in_layouts(_avg_pool),
-    "adaptive_max_pool": _adaptive(np.max),
+    "conv": partial(_in_layouts, _conv),
+    "conv_transpose": partial(_in_layouts, _conv_transpose),
+    "max_pool": partial(_in_layouts, _max_pool),
+    "avg_pool": partial(_in_layouts, _avg_pool),
+    "adaptive_max_pool": partial(_adaptive, np.max),
     "adaptive_avg_pool": _adaptive_avg_pool,
 }

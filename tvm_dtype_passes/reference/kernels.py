@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,19 +15,13 @@ from . import convolution_kernels
 
 Array: TypeAlias = np.ndarray
 Axes: TypeAlias = tuple[int, ...]
+Kernel: TypeAlias = Callable[..., Array]
 
 
-def _for_arrays(function: Callable[[float], float]) -> Callable[[Array], Array]:
+def _each(function: Callable[[float], float], x: Array) -> Array:
     """Apply a function to each element. `np.vectorize` would keep a Python object for each."""
-
-    def apply(x: Array) -> Array:
-        numbers: Any = np.ravel(x).astype("float64", copy=False).data
-        return np.fromiter(map(function, numbers), "float64", len(numbers)).reshape(np.shape(x))
-
-    return apply
-
-
-_erf, _erfc = _for_arrays(math.erf), _for_arrays(math.erfc)
+    numbers: Any = np.ravel(x).astype("float64", copy=False).data
+    return np.fromiter(map(function, numbers), "float64", len(numbers)).reshape(np.shape(x))
 
 
 def _is_float(x: Array) -> bool:
@@ -121,11 +116,8 @@ def _variance(
     return np.square(deviations).sum(axes, keepdims=keepdims) / (count - correction)
 
 
-def _extreme(function: Callable[..., Array], end: int) -> Callable[..., Array]:
-    def kernel(x: Array, axes: Axes, keepdims: bool) -> Array:
-        return function(x, axes, keepdims=keepdims, initial=dtypes.extremes(x.dtype.name)[end])
-
-    return kernel
+def _extreme(function: Kernel, end: int, x: Array, axes: Axes, keepdims: bool) -> Array:
+    return function(x, axes, keepdims=keepdims, initial=dtypes.extremes(x.dtype.name)[end])
 
 
 def _scale_of(x: Array, axes: Axes, keepdims: bool, top: float, least: float, **_: Any) -> Array:
@@ -133,25 +125,19 @@ def _scale_of(x: Array, axes: Axes, keepdims: bool, top: float, least: float, **
     return np.exp2(np.floor(np.log2(peak))) / top
 
 
-def _position(function: Callable[..., Array]) -> Callable[..., Array]:
-    def kernel(x: Array, axes: Axes, keepdims: bool, last: bool) -> Array:
-        x = np.moveaxis(x, axes, range(-len(axes), 0))
-        kept = x.ndim - len(axes)
-        x = x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))
-        found = x.shape[-1] - 1 - function(x[..., ::-1], -1) if last else function(x, -1)
-        return np.expand_dims(found, axes) if keepdims else found
-
-    return kernel
+def _position(function: Kernel, x: Array, axes: Axes, keepdims: bool, last: bool) -> Array:
+    kept = x.ndim - len(axes)
+    x = np.moveaxis(x, axes, range(kept, x.ndim))
+    x = x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))
+    found = x.shape[-1] - 1 - function(x[..., ::-1], -1) if last else function(x, -1)
+    return np.expand_dims(found, axes) if keepdims else found
 
 
-def _scan(function: Callable[..., Array], identity: int) -> Callable[..., Array]:
-    def kernel(x: Array, axis: int | None, exclusive: bool) -> Array:
-        x, axis = (x.ravel(), 0) if axis is None else (x, axis)
-        if exclusive:
-            x = np.delete(np.insert(x, 0, identity, axis), -1, axis)
-        return function(x, axis)
-
-    return kernel
+def _scan(function: Kernel, identity: int, x: Array, axis: int | None, exclusive: bool) -> Array:
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
+    if exclusive:
+        x = np.delete(np.insert(x, 0, identity, axis), -1, axis)
+    return function(x, axis)
 
 
 def _argsort(x: Array, axis: int, descending: bool) -> Array:
@@ -258,10 +244,10 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "round_float16": lambda x: dtypes.widen(dtypes.convert(x, "float16")),
     "scale_of": _scale_of,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "erf": _erf,
+    "erf": partial(_each, math.erf),
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
+    "gelu": lambda x: x * _each(math.erfc, -x / math.sqrt(2)) / 2,
     "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
     "softplus": lambda x, beta, threshold: np.where(
         beta * x > threshold, x, np.logaddexp(0, beta * x) / beta
@@ -311,12 +297,12 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "mean": _mean,
     "variance": _variance,
     "std": lambda *operands, **attrs: np.sqrt(_variance(*operands, **attrs)),
-    "max": _extreme(np.max, 0),
-    "min": _extreme(np.min, 1),
-    "argmax": _position(np.argmax),
-    "argmin": _position(np.argmin),
-    "cumsum": _scan(np.cumsum, 0),
-    "cumprod": _scan(np.cumprod, 1),
+    "max": partial(_extreme, np.max, 0),
+    "min": partial(_extreme, np.min, 1),
+    "argmax": partial(_position, np.argmax),
+    "argmin": partial(_position, np.argmin),
+    "cumsum": partial(_scan, np.cumsum, 0),
+    "cumprod": partial(_scan, np.cumprod, 1),
     "sort": lambda x, axis, descending: np.take_along_axis(x, _argsort(x, axis, descending), axis),
     "argsort": _argsort,
     "topk": _topk,
