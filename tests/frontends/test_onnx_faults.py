@@ -324,3 +324,9 @@ def test_a_size_that_must_equal_an_expression_of_itself(joining):
     assert_identical(run({"x": x}), [np.concatenate(parts, 1)])
     with pytest.raises(dp.Error):
         run({"x": noise(17, 3)})
+
+
+def test_a_recurrent_softplus_keeps_the_digits_of_float64():
+    x, weights = np.full((1, 1, 1), 21.0), {"w": np.ones((1, 1, 1)), "r": np.zeros((1, 1, 1))}
+    model = one_node("RNN", {"x": x}, weights, hidden_size=1, activations=["Softplus"])
+    assert_close(compiled(model)({"x": x}), [np.logaddexp(x, 0)[None]])

@@ -25,14 +25,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
     "elu": (elu, (1,)),
     "hardsigmoid": (hard_sigmoid, (0.2, 0.5)),
-    "leakyrelu": (lambda x, alpha: op.leaky_relu(x, alpha=alpha), (0.01,)),
+    "leakyrelu": (op.leaky_relu, (0.01,)),
     "relu": (op.relu, ()),
     "scaledtanh": (lambda x, alpha, beta: op.tanh(x * beta) * alpha, (1, 1)),
     "sigmoid": (op.sigmoid, ()),
-    "softplus": (op.softplus, ()),
-    "softsign": (lambda x: x / (op.abs(x) + 1), ()),
+    "softplus": (CONVERTERS["Softplus"], ()),
+    "softsign": (CONVERTERS["Softsign"], ()),
     "tanh": (op.tanh, ()),
-    "thresholdedrelu": (lambda x, alpha: op.where(x > alpha, x, 0), (1,)),
+    "thresholdedrelu": (CONVERTERS["ThresholdedRelu"], (1,)),
 }
 
 

@@ -1,6 +1,7 @@
 """Ops that combine or order the elements along axes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 from .... import dtypes
@@ -65,34 +66,25 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _position(name: str) -> Converter:
-    def convert(x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
-        axes = (axis_of(axis, x.rank),)
-        how = {"keepdims": bool(keepdims), "last": bool(select_last_index)}
-        return emit(name, x, axes=axes, dtype="int64", **how)
-
-    return convert
+def _position(
+    name: str, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0
+) -> Value:
+    how = {"keepdims": bool(keepdims), "last": bool(select_last_index)}
+    return emit(name, x, axes=(axis_of(axis, x.rank),), dtype="int64", **how)
 
 
-def _running(name: str) -> Converter:
-    def convert(x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
-        along = axis_of(axis, x.rank)
-        result = emit(name, flip(x, along) if reverse else x, axis=along, exclusive=bool(exclusive))
-        return flip(result, along) if reverse else result
-
-    return convert
+def _running(name: str, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    along = axis_of(axis, x.rank)
+    result = emit(name, flip(x, along) if reverse else x, axis=along, exclusive=bool(exclusive))
+    return flip(result, along) if reverse else result
 
 
-def _normalizing(function: Callable[..., Value]) -> Converter:
-    """Wrap a softmax. Before opset 13, it works on all the axes from `axis` on together."""
-
-    def convert(x: Value, *, axis: int, opset: int) -> Value:
-        axis = axis_of(axis, x.rank)
-        if opset >= 13 or axis == x.rank - 1:
-            return function(x, axis=axis)
-        return reshape(function(flatten(x, axis=axis), axis=1), x.shape)
-
-    return convert
+def _normalized(function: Callable[..., Value], x: Value, *, axis: int, opset: int) -> Value:
+    """Apply a softmax. Before opset 13, it works on all the axes from `axis` on together."""
+    axis = axis_of(axis, x.rank)
+    if opset >= 13 or axis == x.rank - 1:
+        return function(x, axis=axis)
+    return reshape(function(flatten(x, axis=axis), axis=1), x.shape)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
@@ -102,13 +94,13 @@ def _hardmax(x: Value, axis: int) -> Value:
 
 CONVERTERS.update({name: _reduction(function) for name, function in _REDUCTIONS.items()})
 CONVERTERS.update(
-    ArgMax=_position("argmax"),
-    ArgMin=_position("argmin"),
-    CumProd=_running("cumprod"),
-    CumSum=_running("cumsum"),
-    Hardmax=_normalizing(_hardmax),
-    LogSoftmax=_normalizing(op.log_softmax),
-    Softmax=_normalizing(op.softmax),
+    ArgMax=partial(_position, "argmax"),
+    ArgMin=partial(_position, "argmin"),
+    CumProd=partial(_running, "cumprod"),
+    CumSum=partial(_running, "cumsum"),
+    Hardmax=partial(_normalized, _hardmax),
+    LogSoftmax=partial(_normalized, op.log_softmax),
+    Softmax=partial(_normalized, op.softmax),
 )
 
 

@@ -104,7 +104,10 @@ def _group_query_attention(
         if cosines is None or sines is None:
             raise Error("do_rotary needs cosines and sines")
         at = places if position_ids is None else _given_positions(position_ids, places, total)
-        q, k = (_rotated(x, at, cosines, sines, rotary_interleaved) for x in (q, k))
+        width = 2 * cosines.shape[1]
+        how: dict[str, Any] = {"interleaved": rotary_interleaved, "rotary_embedding_dim": width}
+        q = rotary_embedding(q, at, cosines, sines, num_heads=num_heads, **how)
+        k = rotary_embedding(k, at, cosines, sines, num_heads=kv_num_heads, **how)
     k, v = (_joined(past, cast(new, query.dtype)) for past, new in ((past_key, k), (past_value, v)))
 
     keys = cache.key_positions(places)
@@ -162,14 +165,6 @@ def _given_positions(given: Value, places: Value, total: Dim) -> Value:
     is_first = op.equal(scalar(length), scalar(total))
     counted = pick(flat(given), 0, 0) + positions(length)
     return op.where(is_first, counted, with_shape(given, places.shape))
-
-
-def _rotated(x: Value, at: Value, cosines: Value, sines: Value, interleaved: int) -> Value:
-    rotated: dict[str, Any] = {
-        "rotary_embedding_dim": 2 * cosines.shape[1],
-        "num_heads": x.shape[1],
-    }
-    return rotary_embedding(x, at, cosines, sines, interleaved=interleaved, **rotated)
 
 
 def _joined(past: Value | None, new: Value) -> Value:
