@@ -151,6 +151,13 @@ EXACT = {
         torch.arange(0, 1, 0.1, dtype=x.dtype), torch.hamming_window(6, dtype=x.dtype),
         torch.nn.functional.hardtanh(3 * x, 0, 1), torch.nn.functional.hardtanh(3 * x),
         x.add(0.1, alpha=0.3), x.sub(x.flip(0), alpha=0.1), 0.3**x,
+        torch.nn.functional.batch_norm(x, x[0], x[1].abs(), x[2], x[3], eps=0.1),
+    ]),
+    "a number as an operand": (FLOATS, lambda torch, x: [x.copysign(-1.0), x.abs().xlogy(0.3)]),
+    "no axes": (np.array(2.5, "float32"), lambda torch, x: [*x.max(0), x.any(0)]),
+    "any and all": (FLOATS, lambda torch, x: [
+        x[:0].any(), x[:0].all(0), x[x > 9].any(), (x[x > 9] < 0).all(), x.relu().any(()),
+        (x > 1).any(1, keepdim=True), (x > -1).all((0, 1)),
     ]),
     "pools": (IMAGE, lambda torch, x: [
         torch.nn.AvgPool2d(2, divisor_override=3)(x),

@@ -77,9 +77,10 @@ def _by_reference(is_needed: Callable[..., bool], *ops: Any) -> None:
         return _REFERENCES[op](*arguments, **keywords) if is_needed(*arguments) else NotImplemented
 
 
-# The exporter normalizes by the running statistics even where the batch's are asked for.
+# The exporter normalizes by the running statistics even where the batch's are asked for. In float64
+# the next rule leads here.
 _by_reference(
-    lambda *arguments: arguments[-3],
+    lambda x, *arguments: arguments[-3] or x.dtype == torch.float64,
     aten.native_batch_norm.default,
     aten._native_batch_norm_legit.default,
     aten._native_batch_norm_legit.no_stats,
@@ -91,6 +92,7 @@ _by_reference(
     aten._native_batch_norm_legit_no_training.default,
     aten.addmm.default,
     aten.addmv.default,
+    aten.hardtanh.default,
     aten.leaky_relu.default,
     aten.native_layer_norm.default,
 )
@@ -103,7 +105,7 @@ _by_reference(lambda *_: True, aten.native_group_norm.default, aten.linalg_vecto
 # Numbers. The exporter takes a Python float through float32, whatever it is meant for.
 
 
-@_translates(aten.scalar_tensor.default)
+@_translates(aten.scalar_tensor.default, torch.ops.prims.scalar_tensor.default)
 def _scalar(s, dtype: int = -1, layout: str = "", device: str = "", pin_memory: bool = False):  # type: ignore[no-untyped-def]
     if not isinstance(s, onnx_ir.Value):
         s = onnx_op.Constant(value=onnx_ir.tensor(np.array(s)))
@@ -172,18 +174,6 @@ def _full(size: Sequence[int], fill: Any, dtype: torch.dtype | None = None, **_:
 @_decomposes(aten.full_like.default)
 def _full_like(x: Tensor, fill: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
     return _full(x.shape, fill, dtype or x.dtype)
-
-
-@_decomposes(aten.clamp.default)
-def _clamp(x: Tensor, *bounds: Any) -> Any:
-    if x.dtype != torch.float64 or not bounds:
-        return NotImplemented
-    return x.clamp(*(y if y is None else torch.scalar_tensor(y, dtype=x.dtype) for y in bounds))
-
-
-@_decomposes(aten.hardtanh.default)
-def _hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Any:
-    return _clamp(x, low, high)  # PyTorch leaves out a last argument that has its default
 
 
 @_decomposes(aten.arange.start_step)
@@ -355,15 +345,19 @@ def _extreme(op: Any, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False)
 
 @_decomposes_each(aten.max.dim, aten.min.dim)
 def _extreme_with_index(op: Any, x: Tensor, *arguments: Any) -> Any:
+    if not x.dim():  # the exporter would return `x` itself, and give it the result's name
+        return x.clone(), torch.full((), 0)
     if x.dtype != torch.bool:
         return NotImplemented
     values, indices = op(x.int(), *arguments)
     return values.bool(), indices
 
 
-@_decomposes_each(aten.any.default, aten.any.dim, aten.any.dims)
-def _any(op: Any, x: Tensor, *arguments: Any) -> Any:
-    return op(x.bool(), *arguments).to(x.dtype) if x.dtype == torch.uint8 else NotImplemented
+@_decomposes(aten.any.default, aten.any.dim, aten.any.dims)
+def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Count. The exporter takes a maximum, which of no elements is not 0, and so true."""
+    found = x.bool().clone() if dim == [] else x.bool().sum(dim, keepdim) > 0
+    return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
 
 @_decomposes(aten.sort.stable)
@@ -461,11 +455,6 @@ def _write_windows(windows: Tensor, shape: Sequence[int], dim: int, size: int, s
     if size != step or not statically_known_true(shape[dim] % size == 0):
         raise Error("PyTorch exports a write through unfold wrongly, unless it tiles the axis")
     return NotImplemented
-
-
-@_decomposes(aten.take.default)
-def _take(x: Tensor, indices: Tensor) -> Tensor:
-    return x.flatten().index_select(0, indices.flatten()).view(indices.shape)
 
 
 @_decomposes(aten.masked_select.default)
