@@ -273,6 +273,37 @@ def test_arithmetic_on_sizes_is_pythons(torch):
         assert [y.tolist() for y in got] == [y.tolist() for y in network(x)]
 
 
+OF_ANY_HEIGHT = {
+    "adaptive pools": lambda torch, x: [
+        *(torch.nn.functional.adaptive_avg_pool2d(x, size) for size in (2, (7, 4), (None, 2))),
+        torch.nn.functional.adaptive_avg_pool3d(x, 2),
+        torch.nn.functional.adaptive_max_pool2d(x, 1),
+        torch.nn.functional.adaptive_max_pool3d(x, 1),
+    ],
+    "moments": lambda torch, x: [torch.nn.functional.group_norm(x, 2), *torch.var_mean(x)],
+    "a resize": lambda torch, x: [resized(torch, x, "bilinear", scale_factor=1.1)],
+    "a mask": lambda torch, x: [x[x > 0].sum()],
+}
+
+
+@pytest.mark.parametrize("case", OF_ANY_HEIGHT)
+def test_nothing_is_kept_of_the_examples_size(torch, case):
+    network, sizes = module_of(torch, OF_ANY_HEIGHT[case]), [{2: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(network, (torch.ones(2, 4, 12, 6),), dynamic_shapes=sizes)
+    dp.from_exported_program(program)  # which must leave it fit to be imported again
+    model = dp.compile(program)
+    for x in (torch.randn(2, 4, height, 6) for height in (5, 12, 23)):
+        for got, want in zip(model.run({"x": x}).values(), network(x), strict=True):
+            np.testing.assert_allclose(got, want.numpy(), 1e-5, 1e-5, strict=True)
+
+
+def test_an_adaptive_max_pool_of_any_height_is_refused(torch):
+    network, sizes = torch.nn.AdaptiveMaxPool2d(2), [{1: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(network, (torch.ones(1, 8, 6),), dynamic_shapes=sizes)
+    with pytest.raises(dp.Error, match="adaptive max pool of a symbolic size"):
+        dp.from_exported_program(program)
+
+
 CONDITIONS = {
     "even": lambda n: n % 2 == 0,
     "not 7": lambda n: n != 7,

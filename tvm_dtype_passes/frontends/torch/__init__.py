@@ -103,6 +103,10 @@ def _translated(exported: ExportedProgram) -> Any:
             reason = f"PyTorch's ONNX exporter has no translation of {'.'.join(missing.groups())}"
         note = unsupported_note(unsupported_ops(core) if core else ())
         raise Error(f"the program cannot be imported: {reason}{note}") from error
+    finally:  # the exporter leaves sizes pending, and then the program cannot be traced again
+        mode = torch._guards.detect_fake_mode([x.meta.get("val") for x in exported.graph.nodes])
+        if mode and mode.shape_env:
+            mode.shape_env.pending_fresh_unbacked_symbols.clear()
 
 
 def _trace_again_only_if_needed(core: ExportedProgram) -> None:

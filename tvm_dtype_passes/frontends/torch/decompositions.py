@@ -360,6 +360,15 @@ def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
 
+@_decomposes(aten.var_mean.correction)
+def _moments(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """The exporter would divide by a symbolic count in float64, whatever the dtype of the sum."""
+    axes = dim or list(range(x.dim()))
+    if all(isinstance(x.shape[axis], int) for axis in axes):
+        return NotImplemented
+    return x.var(axes, correction=correction, keepdim=keepdim), x.mean(axes, keepdim)
+
+
 @_decomposes(aten.sort.stable)
 def _stable_sort(x: Tensor, stable: bool, dim: int = -1, descending: bool = False) -> Any:
     return x.sort(dim, descending)  # ONNX's order is always stable
@@ -534,8 +543,35 @@ def _average_pool(
     return (sums / divisor).to(x.dtype)
 
 
+def _has_fixed_windows(x: Tensor, sizes: Sequence[int]) -> bool:
+    """Whether an adaptive pool's windows suit all sizes. The exporter keeps the example's."""
+    pairs = zip(x.shape[-len(sizes) :], sizes)
+    return all(type(a) is type(b) is int or statically_known_true(a == b) for a, b in pairs)
+
+
+@_decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def _adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> Any:
+    is_fixed = _has_fixed_windows(x, sizes) or all(statically_known_true(n == 1) for n in sizes)
+    require(is_fixed, "an adaptive max pool of a symbolic size must have the output size 1")
+    return NotImplemented
+
+
+@_decomposes(aten._adaptive_avg_pool2d.default)
+def _adaptive_average_pool_2d(x: Tensor, sizes: Sequence[int]) -> Any:
+    if _has_fixed_windows(x, sizes):
+        return NotImplemented
+    y = _widened(x)
+    for count in reversed(sizes):  # each turn pools the last axis, and swaps the two
+        if not statically_known_true(count == (size := y.shape[-1])):
+            window, place = torch.arange(count)[:, None], torch.arange(size)
+            inside = ((place + 1) * count > window * size) & (place * count < (window + 1) * size)
+            y = torch.where(inside, y[..., None, :], 0).sum(-1) / inside.sum(-1)
+        y = y.mT
+    return y.to(x.dtype).contiguous()
+
+
 @_decomposes(aten._adaptive_avg_pool3d.default)
-def _adaptive_average_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
+def _adaptive_average_pool_3d(x: Tensor, sizes: Sequence[int]) -> Tensor:
     planes = aten._adaptive_avg_pool2d(_widened(x).flatten(0, -3), sizes[1:])
     area = sizes[1] * sizes[2]
     columns = aten._adaptive_avg_pool2d(planes.reshape(-1, x.shape[-3], area), (sizes[0], area))
@@ -562,15 +598,15 @@ def _nearest(x: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | 
 @_decomposes(aten.upsample_trilinear3d.vec)
 def _linear(x: Tensor, sizes: Any, align_corners: bool, factors: Any) -> Any:
     """PyTorch leaves alone an axis whose size stays, whatever its factor."""
-    kept = [
-        1.0 if isinstance(size, int) and int(size * factor) == size else factor
-        for size, factor in zip(x.shape[2:], factors or ())
-    ]
     if x.dim() == 4 and all(factor % 1 == 0 for factor in factors or ()):
         return NotImplemented
     # A fraction would reach ONNX as float32, which can change the size.
     counts = sizes or [torch.sym_int(size * factor) for size, factor in zip(x.shape[2:], factors)]
-    scales = kept or [None] * len(counts)
+    scales = list(factors or [None] * len(counts))
+    for axis, factor in enumerate(factors or ()):
+        if 1 < factor < 2:  # this has no branch, since a size may be symbolic
+            grows = torch.sym_min(counts[axis] - x.shape[axis + 2], 1)
+            scales[axis] = factor * grows + (1 - grows)
     return torch._decomp.decompositions._upsample_linear(x, counts, align_corners, scales)
 
 
