@@ -11,8 +11,8 @@ from ..analysis.solver.problem import Mode, Support
 from ..analysis.solver.windows import window_of
 from ..analysis.underflow import Tolerance
 from ..formats import FLOAT16, Narrowing
-from ..frontends.onnx.opaque import run_unimported
 from ..frontends.onnx.tracing import Trace
+from ..frontends.onnx.unimported import run_unimported
 from ..graph.builder import constant
 from ..graph.plan import Plan, Rewrite
 from ..graph.program import Node, Program, Value, name_values

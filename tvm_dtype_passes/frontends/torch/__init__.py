@@ -29,10 +29,10 @@ from ..onnx.importer import import_model
 from ..onnx.unsupported import unsupported_note
 from .decompositions import OPSET, TRANSLATIONS, UNTRUSTED, decomposed
 from .dimensions import merge_equal_sizes, name_dimensions, with_derived_sizes
+from .eager_runs import runtimes_of
 from .precision import OUR_CAST, calls, compute_as_pytorch
-from .runtimes import runtimes_of
 from .size_assumptions import assumption_checks
-from .unsupported import unsupported_ops
+from .untranslated import unsupported_ops
 
 _UNTRANSLATED = re.compile(r"No ONNX function found for .*?op='(.*?)', overload='(.*?)'")
 

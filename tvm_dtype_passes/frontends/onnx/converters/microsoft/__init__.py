@@ -5,4 +5,4 @@ A `Literal` lists the values of an attribute that it implements.
 It returns None for a result that it does not implement.
 """
 
-from . import attention, fused_products, grouped_attention, layers  # noqa: F401 (each registers its ops)
+from . import fused_products, grouped_attention, layers, multi_head  # noqa: F401 (each registers its ops)

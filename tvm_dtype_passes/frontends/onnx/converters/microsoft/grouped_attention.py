@@ -12,8 +12,8 @@ from .....graph.indexing import along, broadcast, permute, positions, reshape, s
 from .....graph.program import Value
 from ..operands import concat, flat, pick, sizes, static, unsqueeze, wide
 from ..table import in_microsoft
-from .attention import in_heads, split_last
 from .layers import normalized, rotary_embedding
+from .multi_head import in_heads, split_last
 
 
 class _Cache(NamedTuple):
