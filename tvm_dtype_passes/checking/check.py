@@ -95,7 +95,7 @@ class Trial:
         results = [got, self.stated] if is_lean else [got]
         asked, source = self._ask_runtimes(results)
         self._measure(results, source)
-        found = [self._worst(at, results, source) for at in range(len(self.expected))]
+        found = self._compare(results, source)
         wrong = [at for at, comparison in enumerate(found) if not comparison.ok]
         divergence = self._explain(wrong[0], got, source) if wrong else None
         refused = hard_failures(self.reference, self.storage, self.inputs, self.want, results[-1])
@@ -111,9 +111,12 @@ class Trial:
             tuple({node.attrs.get("kernel", node.op): None for node in opaque}),
         )
 
-    def _worst(self, at: int, results: list[Arrays], source: Sequence[Any]) -> Comparison:
-        found = (self.expected[at].compare(outputs[at], source[at]) for outputs in results)
-        return max(found, key=lambda comparison: (not comparison.ok, comparison.error))
+    def _compare(self, results: list[Arrays], source: Sequence[Any]) -> list[Comparison]:
+        """Compare each output, and keep the worst of what the results have for it."""
+        return [
+            max((expected.compare(x, theirs) for x in arrays), key=lambda c: (not c.ok, c.error))
+            for expected, theirs, *arrays in zip(self.expected, source, *results)
+        ]
 
     def _ask_runtimes(self, results: list[Arrays]) -> tuple[list[RuntimeResult], Sequence[Any]]:
         """Ask until one agrees with us. Returns all answers, and the outputs to go by."""
@@ -141,11 +144,7 @@ class Trial:
 
     def _is_settled(self, results: list[Arrays], source: Sequence[Any]) -> bool:
         """Whether all is right, or something is so wrong that no tolerance would cover it."""
-        verdicts = [
-            expected.compare(array, theirs)
-            for outputs in results
-            for expected, array, theirs in zip(self.expected, outputs, source)
-        ]
+        verdicts = self._compare(results, source)
         is_lost = any(not verdict.ok and verdict.error == math.inf for verdict in verdicts)
         return is_lost or all(verdict.ok for verdict in verdicts)
 

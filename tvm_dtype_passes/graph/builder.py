@@ -104,8 +104,12 @@ def coming_from(source: Source | None) -> Iterator[None]:
 @contextlib.contextmanager
 def checking_shapes() -> Iterator[None]:
     """Add a "require" node for each constraint that is stated meanwhile, unless there is one."""
-    with shape_constraints.collected() as found:
+    found: list[shape_constraints.Constraint] = []
+    outer = shape_constraints.UNSETTLED.set(found)
+    try:
         yield
+    finally:
+        shape_constraints.UNSETTLED.reset(outer)
     for attrs in found:
         once(attrs["excess"], functools.partial(append, Node("require", [], [], attrs)))
 

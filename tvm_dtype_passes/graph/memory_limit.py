@@ -11,10 +11,6 @@ from ..errors import Error
 from .program import Node, Value
 
 _MOST_BYTES = 2**50  # far from where a size would wrap round
-try:
-    _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-except AttributeError:  # on Windows, which itself refuses an allocation that it can't back
-    _MEMORY = _MOST_BYTES
 
 
 def require_fits_memory(value: Value, *, stored: bool = True) -> None:
@@ -41,7 +37,8 @@ def require_results_fit_memory(nodes: Iterable[Node]) -> None:
 def _available_bytes() -> int:
     try:
         import resource
-    except ImportError:
-        return _MEMORY
+    except ImportError:  # on Windows, which itself refuses an allocation that it can't back
+        return _MOST_BYTES
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     cap, _ = resource.getrlimit(resource.RLIMIT_AS)
-    return _MEMORY if cap == resource.RLIM_INFINITY else min(cap, _MEMORY)
+    return memory if cap == resource.RLIM_INFINITY else min(cap, memory)

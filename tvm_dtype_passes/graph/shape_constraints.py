@@ -4,9 +4,7 @@ A constraint that is known to fail is an `Error` at once. One on symbolic sizes 
 "require" node, which the interpreter and compiled code test before the op runs.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -18,25 +16,15 @@ from .dims import Dim
 # if it is, and has a `{}` for each of `shown`.
 Constraint: TypeAlias = dict[str, Any]
 
-_open: ContextVar[list[Constraint] | None] = ContextVar("constraints", default=None)
-
-
-@contextlib.contextmanager
-def collected() -> Iterator[list[Constraint]]:
-    """Collect the constraints that are stated meanwhile, and that only a run can settle."""
-    found: list[Constraint] = []
-    token = _open.set(found)
-    try:
-        yield found
-    finally:
-        _open.reset(token)
+# Where those go that only a run can settle, while `builder.checking_shapes` collects them.
+UNSETTLED: ContextVar[list[Constraint] | None] = ContextVar("constraints", default=None)
 
 
 def at_most(a: Dim, b: Dim, problem: str, *shown: Any) -> None:
     excess = dims.normal(a - b)
     if isinstance(excess, int):
         test(excess, problem, shown)
-    elif not dims.is_at_most(excess, 0) and (found := _open.get()) is not None:
+    elif not dims.is_at_most(excess, 0) and (found := UNSETTLED.get()) is not None:
         found.append({"excess": excess, "problem": problem, "shown": shown})
 
 

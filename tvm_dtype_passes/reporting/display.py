@@ -30,7 +30,7 @@ class Displayed:
         raise NotImplementedError
 
     def _data(self) -> dict[str, Any]:
-        raise NotImplementedError
+        return vars(self)
 
     def to_json(self) -> str:
         """All of it as strict JSON, in which an infinite number is null."""

@@ -73,9 +73,6 @@ class Report(Displayed):
         """A matplotlib figure of each tensor's range along the graph, against float16's limits."""
         return plot(self.tensors)
 
-    def _data(self) -> dict[str, Any]:
-        return vars(self)
-
     def _blocks(self) -> list[Block]:
         ending = [
             *([overflow_advice(self.overflows)] if self.overflows else []),
