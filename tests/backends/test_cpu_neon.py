@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from cpu_programs import F16, F32, LENGTH, assert_agrees, feeds, program, weight
 
-from tvm_dtype_passes.backends.cpu.codegen import compile_functions, kernel_function, size_vectors
+from tvm_dtype_passes.backends.cpu.codegen import compile_functions, kernel_function
+from tvm_dtype_passes.backends.cpu.codegen.code import size_vectors
 from tvm_dtype_passes.backends.cpu.exporting import assembled
 from tvm_dtype_passes.backends.cpu.target import load_time_check, parse_target, vector_unit
 from tvm_dtype_passes.backends.cpu.use_kernels import launches_of

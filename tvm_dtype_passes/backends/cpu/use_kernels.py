@@ -20,21 +20,22 @@ from ...lowering.empty_tensors import with_empty_sums_filled, without_empty_ops
 from ...lowering.input_ranges import with_ranges_required
 from ...tvm_ir.version import KNOWS_RESULT_SIZES
 from ...tvm_ir.writing import tensor_of, writable
-from .codegen import compile_functions, kernel_function, scan_function, size_vectors
+from .codegen import compile_functions, kernel_function, scan_function
 from .codegen.checks import index_check, range_check, size_check
-from .codegen.code import BFLOAT16_BITS, Routines
+from .codegen.code import BFLOAT16_BITS, Routines, size_vectors
 from .fusion.block_scales import mark_narrow_products
 from .fusion.concatenation import with_short_concatenations
 from .fusion.decomposition import expand, size_vector
 from .fusion.guard_removal import with_needed_guards, without_guards
-from .fusion.kernel import Launch
-from .fusion.partition import ELEMENT_CHECKS, fuse
+from .fusion.kernel import Kernel, Launch
+from .fusion.partition import fuse
 from .fusion.rules import has_rule
 from .fusion.scans import Scan, with_scans
 from .fusion.tiles import Cpu
 from .target import vector_unit
 
 _NUMBERS = itertools.count()  # a module may get kernels more than once
+_ELEMENT_CHECKS = {"require_indices": index_check, "require_range": range_check}
 
 
 class Calls(Protocol):
@@ -54,7 +55,7 @@ def with_kernels(program: Program, target: Any, calls: Calls) -> Any:
     program = with_ranges_required(program)
     program = with_scans(program, functools.partial(launches_of, cpu=caller.cpu), caller.scan)
     program = _in_simple_ops(program, tests_inputs=not KNOWS_RESULT_SIZES)
-    fused = fuse(program, caller.cpu, caller.kernel, caller.checks, _keep)
+    fused = fuse(program, caller.cpu, caller.steps, _keep)
     module = tvm_ir.write(name_values(fused))
     if not caller.functions:
         return module
@@ -64,16 +65,17 @@ def with_kernels(program: Program, target: Any, calls: Calls) -> Any:
 
 def launches_of(step: Graph, cpu: Cpu) -> tuple[list[Launch], list[Value]] | None:
     """The calls that compute a graph, and its results. None if it needs more than kernels."""
+    steps: list[Node | Launch] = []
+    fused = fuse(_in_simple_ops(Program({"main": step}, [])), cpu, steps.extend, _keep).main
     launches: list[Launch] = []
-    checks: list[Sequence[Node]] = []
-    program = _in_simple_ops(Program({"main": step}, []))
-    fused = fuse(program, cpu, launches.append, checks.append, _keep).main
-    if checks or any(node.op != "reshape" for node in fused.nodes):
-        return None
-    same = dict(zip(fused.inputs, step.inputs))  # the arrays are flat, so a reshape is none
-    for node in fused.nodes:
-        same[node.output] = same.get(node.inputs[0], node.inputs[0])
-    launches = [x._replace(inputs=[same.get(v, v) for v in x.inputs]) for x in launches]
+    same = dict(zip(fused.inputs, step.inputs))
+    for x in steps:
+        if isinstance(x, Launch):
+            launches.append(x._replace(inputs=[same.get(value, value) for value in x.inputs]))
+        elif x.op == "reshape":  # the arrays are flat, so that is nothing
+            same[x.output] = same.get(x.inputs[0], x.inputs[0])
+        else:
+            return None
     return launches, [same.get(value, value) for value in fused.outputs]
 
 
@@ -89,7 +91,7 @@ def _in_simple_ops(program: Program, tests_inputs: bool = False) -> Program:
 
 
 def _stays(node: Node) -> bool:
-    return has_rule(node) or tvm_ir.can_write(node) or node.op in ELEMENT_CHECKS
+    return has_rule(node) or tvm_ir.can_write(node) or node.op in _ELEMENT_CHECKS
 
 
 class _Caller:
@@ -102,39 +104,48 @@ class _Caller:
         self._bits: dict[Value, Value] = {}
         self._names: dict[Hashable, str] = {}
 
-    def kernel(self, launch: Launch) -> None:
-        kernel, inputs, result = launch
+    def steps(self, steps: Sequence[Node | Launch]) -> None:
+        needs: list[Node] = []  # those that stand together are tested in one call
+        for step in (*steps, None):
+            if isinstance(step, Node) and step.op == "require":
+                needs.append(step)
+                continue
+            if needs:
+                self._test_sizes(needs)
+                needs = []
+            if isinstance(step, Launch):
+                self._launch(*step)
+            elif step and step.op in _ELEMENT_CHECKS:
+                name = self._add("check", _ELEMENT_CHECKS[step.op](step))
+                size = (step.attrs["size"],) if step.op == "require_indices" else ()
+                self._call("kernel", name, step.inputs, size, step.output)
+            elif step:
+                append(step)
+
+    def scan(self, scan: Scan, given: Sequence[Value]) -> Value:
+        positions = scan.state | scan.sliced | scan.shared
+        operands = [given[positions[v]] if v in positions else v for v in scan.inputs]
+        flat = Value("float32", (dims.normal(sum(scan.sizes)),))
+        arrays = tuple((value.dtype, value.shape) for value in (*operands, flat))
+        whole = {dim for _, shape in arrays for dim in shape}
+        used = dims.symbols_in([flat.shape, *(x.kernel.key for x in scan.launches)])
+        symbols = tuple(sorted(used - whole, key=str))
+        if (key := (scan.key, arrays)) not in self._names:
+            function = scan_function(scan, arrays, symbols, self.cpu, self.routines)
+            self._names[key] = self._add("scan", function)
+        self._call("kernel", self._names[key], operands, symbols, flat)
+        return flat
+
+    def _launch(self, kernel: Kernel, inputs: Sequence[Value], result: Value) -> None:
         if kernel not in self._names:
             function = kernel_function(kernel, self.cpu, self.routines)
             self._names[kernel] = self._add(kernel.kind, function)
         self._call("kernel", self._names[kernel], inputs, kernel.symbols, result)
 
-    def scan(self, scan: Scan, given: Sequence[Value]) -> Value:
-        operands = {v: given[at] for v, at in (scan.state | scan.sliced | scan.shared).items()}
-        operands |= {v: v for x in scan.launches for v in x.inputs if v.constant is not None}
-        flat = Value("float32", (dims.normal(sum(scan.sizes)),))
-        whole = {dim for value in (*operands.values(), flat) for dim in value.shape}
-        used = dims.symbols_in([flat.shape, *(x.kernel.key for x in scan.launches)])
-        symbols = tuple(sorted(used - whole, key=str))
-        key = scan.key(operands), tuple((v.dtype, v.shape) for v in operands.values())
-        if key not in self._names:
-            function = scan_function(scan, operands, symbols, flat, self.cpu, self.routines)
-            self._names[key] = self._add("scan", function)
-        self._call("kernel", self._names[key], list(operands.values()), symbols, flat)
-        return flat
-
-    def checks(self, nodes: Sequence[Node]) -> None:
-        """Call one test for some "require" nodes, or for a node that tests a tensor's elements."""
-        if nodes[0].op == "require":
-            symbols = tuple(sorted(dims.symbols_in([n.attrs["excess"] for n in nodes]), key=str))
-            name = self._add("check", size_check(nodes, symbols))
-            self._call("size_check", name, [], symbols, Value("bool", ()))
-            return
-        (node,) = nodes
-        size = (node.attrs["size"],) if node.op == "require_indices" else ()
-        lengths = list(map(len, size_vectors(size, node.output.shape)))
-        function = (index_check if size else range_check)(node, lengths)
-        self._call("kernel", self._add("check", function), node.inputs, size, node.output)
+    def _test_sizes(self, needs: Sequence[Node]) -> None:
+        symbols = tuple(sorted(dims.symbols_in([node.attrs["excess"] for node in needs]), key=str))
+        name = self._add("check", size_check(needs, symbols))
+        self._call("size_check", name, [], symbols, Value("bool", ()))
 
     def _add(self, kind: str, function: Any) -> str:
         name = f"dtype_passes_{kind}{next(_NUMBERS)}"

@@ -11,17 +11,15 @@ from typing import Any
 
 import tvm
 
-from ....graph import dims
 from ....graph.dims import Shape
-from ....graph.program import Value
-from ....tvm_ir.version import KNOWS_RESULT_SIZES, tir
+from ....tvm_ir.version import tir
 from ..fusion.kernel import Kernel
 from ..fusion.scans import Scan
 from ..fusion.terms import Blockwise, Piece, Product, find
 from ..fusion.tiles import Cpu
 from .attention_loops import AttentionLoops
 from .block_scaled_loops import BlockScaledLoops
-from .code import Code, Routines, load
+from .code import Arrays, Code, Routines
 from .elementwise_loops import write_rows
 from .points import Emitter
 from .product_loops import ProductLoops
@@ -47,42 +45,21 @@ def compile_functions(functions: Mapping[str, Any], routines: Routines, target: 
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 
-def size_vectors(own: Shape, result: Shape) -> list[Shape]:
-    """The sizes that a kernel takes as int64 vectors. Relay's VM needs to be told the result's."""
-    told = () if KNOWS_RESULT_SIZES or dims.is_static(result) else result
-    return [sizes for sizes in (own, told) if sizes]
-
-
 def kernel_function(kernel: Kernel, cpu: Cpu, routines: Routines) -> Any:
     """The kernel as a function of its sources, its size vectors, and its result."""
     code = Code(routines)
-    *sources, result = _parameters(code, kernel.arrays, kernel.symbols)
+    *sources, result = code.parameters(kernel.arrays, kernel.symbols)
     _write_kernel(code, cpu, kernel, sources, result)
     return code.function()
 
 
-def scan_function(
-    scan: Scan,
-    operands: Mapping[Value, Value],
-    symbols: Shape,
-    flat: Value,
-    cpu: Cpu,
-    routines: Routines,
-) -> Any:
-    """Write a whole loop. `operands` has the array of each value that a step reads from outside."""
+def scan_function(scan: Scan, arrays: Arrays, symbols: Shape, cpu: Cpu, routines: Routines) -> Any:
+    """A whole loop as a function of `scan.inputs`, its size vectors, and its flat result."""
     code = Code(routines)
-    types = [(value.dtype, value.shape) for value in (*operands.values(), flat)]
-    *sources, result = _parameters(code, types, symbols)
+    *sources, result = code.parameters(arrays, symbols)
     write_kernel = functools.partial(_write_kernel, code, cpu)
-    write_scan(code, scan, dict(zip(operands, sources)), result, write_kernel)
+    write_scan(code, scan, dict(zip(scan.inputs, sources)), result, write_kernel)
     return code.function()
-
-
-def _parameters(code: Code, arrays: Sequence[tuple[str, Shape]], symbols: Shape) -> list[Any]:
-    sources = [code.parameter(*array) for array in arrays[:-1]]
-    vectors = [code.parameter("int64", (len(x),)) for x in size_vectors(symbols, arrays[-1][1])]
-    code.symbols |= {s: code.let(load(vectors[0], n), str(s)) for n, s in enumerate(symbols)}
-    return [*sources, code.parameter(*arrays[-1])]
 
 
 def _write_kernel(

@@ -17,11 +17,10 @@ def _message(node: Node, problem: str) -> str:
     return printable(f"{REFUSAL}: {node.described}: {problem}")
 
 
-def size_check(requirements: Sequence[Node], symbols: Sequence[dims.Symbol]) -> Any:
+def size_check(requirements: Sequence[Node], symbols: Shape) -> Any:
     """Test the sizes, in a function that takes the symbols' values and gives true."""
     code = Code()
-    values, result = code.parameter("int64", (len(symbols),)), code.parameter("bool", ())
-    code.symbols |= {symbol: code.let(load(values, place)) for place, symbol in enumerate(symbols)}
+    (result,) = code.parameters([("bool", ())], symbols)
     for node in requirements:
         problem = node.attrs["problem"].format(*node.attrs["shown"])
         code.require(code.size(node.attrs["excess"]) <= 0, _message(node, problem))
@@ -29,17 +28,11 @@ def size_check(requirements: Sequence[Node], symbols: Sequence[dims.Symbol]) -> 
     return code.function()
 
 
-def index_check(node: Node, vectors: Sequence[int]) -> Any:
-    """Test indices and count them from the start.
-
-    vectors: the lengths of the function's size vectors, of which the first holds the axis's size.
-    """
-    code = Code()
-    shape = _any_sizes(node.output.shape)
-    indices = code.parameter("int64", shape)
-    sizes, *_ = [code.parameter("int64", (length,)) for length in vectors]
-    result = code.parameter("int64", shape)
-    size = code.let(load(sizes, 0))
+def index_check(node: Node) -> Any:
+    """Test indices and count them from the start. The function's one symbol is the axis's size."""
+    code, shape, symbol = Code(), _any_sizes(node.output.shape), dims.fresh()
+    indices, result = code.parameters([("int64", shape)] * 2, (symbol,))
+    size = code.size(symbol)
     problem = f"an index lies outside a size of {node.attrs['size']}"
     with code.loop(0, code.size(dims.size(shape))) as place:
         index = code.let(load(indices, place))
@@ -48,13 +41,11 @@ def index_check(node: Node, vectors: Sequence[int]) -> Any:
     return code.function()
 
 
-def range_check(node: Node, vectors: Sequence[int]) -> Any:
-    """Test an input's range and copy it. `vectors` has the lengths of the size vectors."""
-    code, dtype, shape = Code(), node.output.dtype, _any_sizes(node.output.shape)
-    fed = code.parameter(dtype, shape)
-    for length in vectors:
-        code.parameter("int64", (length,))
-    result, outside = code.parameter(dtype, shape), code.variable(literal(0, "int32"), "outside")
+def range_check(node: Node) -> Any:
+    """Test an input's range and copy it."""
+    code, shape = Code(), _any_sizes(node.output.shape)
+    fed, result = code.parameters([(node.output.dtype, shape)] * 2)
+    outside = code.variable(literal(0, "int32"), "outside")
     name, low, high = (node.attrs[key] for key in ("fed", "low", "high"))
     lowest, highest = (tir.FloatImm("float64", end) for end in (low, high))
     with code.loop(0, code.size(dims.size(shape))) as place:

@@ -12,12 +12,13 @@ import tvm
 from .... import dtypes
 from ....graph import dims
 from ....graph.dims import Dim, Shape
-from ....tvm_ir.version import IR, tir
+from ....tvm_ir.version import IR, KNOWS_RESULT_SIZES, tir
 from ....tvm_ir.writing import size_in_tir
 
 Expr: TypeAlias = tvm.runtime.Object  # the base of expressions has a name for each release
 Stmt: TypeAlias = tir.Stmt
 Scope: TypeAlias = contextlib.AbstractContextManager[None]
+Arrays: TypeAlias = Sequence[tuple[str, Shape]]  # the dtype and the shape of each
 Routines: TypeAlias = dict[Hashable, tuple[str, Any]]  # functions that kernels share, with names
 
 BFLOAT16_BITS = "uint16"  # kernels have no other use for this dtype
@@ -100,6 +101,12 @@ def load(array: Any, start: Expr, lanes: int = 1, step: int | Expr = 1) -> Expr:
     return tir.BufferLoad(array, _ramp(start, step, lanes))
 
 
+def size_vectors(own: Shape, result: Shape) -> list[Shape]:
+    """The sizes that a kernel takes as int64 vectors. Relay's VM needs to be told the result's."""
+    told = () if KNOWS_RESULT_SIZES or dims.is_static(result) else result
+    return [sizes for sizes in (own, told) if sizes]
+
+
 class Variable(NamedTuple):
     """A scalar or a vector that can be assigned to. LLVM makes a register of its array."""
 
@@ -133,7 +140,14 @@ class Code:
     def size(self, dim: Dim) -> Expr:
         return size_in_tir(dim, self.symbols.__getitem__)
 
-    def parameter(self, dtype: str, shape: Shape) -> Any:
+    def parameters(self, arrays: Arrays, symbols: Shape = ()) -> list[Any]:
+        """Add these arrays. Before the last, the result, go the size vectors that set `symbols`."""
+        sources = [self._parameter(*array) for array in arrays[:-1]]
+        sizes = [self._parameter("int64", (len(x),)) for x in size_vectors(symbols, arrays[-1][1])]
+        self.symbols |= {s: self.let(load(sizes[0], n), str(s)) for n, s in enumerate(symbols)}
+        return [*sources, self._parameter(*arrays[-1])]
+
+    def _parameter(self, dtype: str, shape: Shape) -> Any:
         """Add an array parameter. The symbols among its dimensions take their values from it."""
         for dim in filter(dims.is_symbol, shape):
             self.symbols.setdefault(dim, tir.Var(str(dim), "int64"))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import numpy as np
 
 from ....graph import dims
-from ....graph.builder import Builder, append
+from ....graph.builder import Builder
 from ....graph.program import Graph, Node, Program, Value, defined_symbols
 from ....graph.spilling import evict
 from . import lazy, terms
@@ -22,18 +22,15 @@ from .rules import RULES, has_rule
 from .terms import Axes, Buffer, Index, Load, Scalar
 from .tiles import Cpu
 
-# Emits the nodes that call a kernel.
-Call = Callable[[Launch], None]
-# Emits the nodes that test some needs, or the elements of one tensor.
-Check = Callable[[Sequence[Node]], None]
+# Emits the nodes for a graph's steps: the calls of kernels, and the nodes that are left.
+Emit = Callable[[Sequence[Node | Launch]], None]
 # Makes a constant of an array, which is not used again.
 Keep = Callable[[np.ndarray], Value]
 
-ELEMENT_CHECKS = ("require_indices", "require_range")
 _MOST_NODES = 96  # in one kernel
 
 
-def fuse(program: Program, cpu: Cpu, call: Call, check: Check, keep: Keep) -> Program:
+def fuse(program: Program, cpu: Cpu, emit: Emit, keep: Keep) -> Program:
     def partition(graph: Graph, known: set[dims.Symbol]) -> Graph:
         known = known | dims.symbols_in([value.shape for value in graph.inputs])
         partitioner = _Partitioner(graph, cpu, keep)
@@ -47,28 +44,11 @@ def fuse(program: Program, cpu: Cpu, call: Call, check: Check, keep: Keep) -> Pr
             partitioner.steps.append(node)
         partitioner.deliver(graph.outputs)
         with Builder() as builder:
-            _emit(with_attention(partitioner.steps, graph.outputs), call, check)
+            emit(with_attention(partitioner.steps, graph.outputs))
         return dataclasses.replace(graph, nodes=builder.nodes)
 
     functions = {name: partition(graph, set()) for name, graph in program.functions.items()}
     return dataclasses.replace(program, functions=functions)
-
-
-def _emit(steps: Sequence[Node | Launch], call: Call, check: Check) -> None:
-    needs: list[Node] = []
-    for step in (*steps, None):
-        if isinstance(step, Node) and step.op == "require":
-            needs.append(step)
-            continue
-        if needs:
-            check(needs)
-            needs = []
-        if isinstance(step, Launch):
-            call(step)
-        elif step and step.op in ELEMENT_CHECKS:
-            check([step])
-        elif step:
-            append(step)
 
 
 class _Partitioner:

@@ -6,7 +6,7 @@ As a recursive function, a loop costs the VM a dozen calls a step, and its weigh
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ....graph import dims
@@ -34,9 +34,16 @@ class Scan(NamedTuple):
     launches: list[Launch]
     results: list[Value]
 
-    def key(self, operands: Iterable[Value]) -> Hashable:
+    @property
+    def inputs(self) -> list[Value]:
+        """What a step reads from outside: its own inputs, and then its constants."""
+        constants = {v: None for x in self.launches for v in x.inputs if v.constant is not None}
+        return [*self.state, *self.sliced, *self.shared, *constants]
+
+    @property
+    def key(self) -> Hashable:
         """A key that scans with the same code share, as those of a model's layers do."""
-        numbers = {v: n for n, v in enumerate([*operands, *(x.result for x in self.launches)])}
+        numbers = {v: n for n, v in enumerate([*self.inputs, *(x.result for x in self.launches)])}
         launches = tuple((x.kernel, *map(numbers.get, x.inputs)) for x in self.launches)
         results = tuple(map(numbers.get, self.results))
         return self.count, len(self.state), len(self.sliced), launches, results
