@@ -12,7 +12,7 @@ from ..fusion.terms import Load, Piece, Product, volume
 from . import block_routines as routines
 from .code import Expr, Variable, ceil_divide, integer, literal, load
 from .points import Emitter
-from .product_loops import Block, ProductLoops, Tile, Workspace
+from .product_loops import Block, ProductLoops, Tile
 
 _SHARING_ROWS = 48  # threads do not divide fewer rows of a panel, since each would convert it
 
@@ -28,7 +28,7 @@ class BlockScaledLoops(ProductLoops):
         share = -(-self.width // self.fetchers)
         self.shape = routines.TileShape(self.height, self.width, self.lanes, share)
 
-    def _workspace(self) -> Workspace:
+    def _allocate(self) -> None:
         code, tiles = self.code, tir.min(self.tile_count, self.tallest)
         rows = tiles * self.height
         self.codes = code.allocate("int16", rows * self.blocks * BLOCK, "codes")
@@ -37,8 +37,8 @@ class BlockScaledLoops(ProductLoops):
         self.corners = code.allocate("int64", tiles, "corners")  # where a tile's floats start
         self.converted = code.allocate("int32", BLOCK // 2 * self.width, "converted")
         slots = tiles if self.blocks > 1 else integer(1)
-        sums = code.allocate("float32", slots * (self.height * self.width), "sums")
-        return Workspace(self._row_buffer(rows), integer(1), sums, slots)
+        self.sums = code.allocate("float32", slots * (self.height * self.width), "sums")
+        self.block_array = self._row_buffer(rows)
 
     def _pack_block(self, block: Block) -> None:
         """Quantize the rows. To spare the cache, floats are kept only if a panel needs them."""
@@ -55,7 +55,8 @@ class BlockScaledLoops(ProductLoops):
                 with code.loop(0, count) as row:
                     self._pack_row(block, top + row, code.let(corner + row * self.pitch))
             with code.when(self.is_tall):
-                arrays = (block.array, corner), *self._integers(number, 0), (self.spreads, number)
+                floats, least = (self.block_array, corner), (self.spreads, number)
+                arrays = floats, *self._integers(number, 0), least
                 sizes = volume(self.product.depth), height
                 code.call(routines.quantize_rows, sizes, arrays, [count, self.pitch])
             is_needed = load(self.spreads, number) <= most_needed
@@ -70,8 +71,8 @@ class BlockScaledLoops(ProductLoops):
     def _corner(self, tile: Tile) -> Expr:
         return load(self.corners, tile.number)
 
-    def _tasks(self, block: Block, begin: Expr, end: Expr, workspace: Workspace) -> None:
-        code, height, tiles = self.code, self.height, block.tiles
+    def _tasks(self, block: Block, begin: Expr, end: Expr) -> None:
+        code, tiles = self.code, block.tiles
         together = code.let(ceil_divide(tiles, tir.max(tir.truncdiv(block.rows, _SHARING_ROWS), 1)))
         length = code.let(tir.Select(self.is_tall, integer(BLOCK), self.depth))
         with code.loop(tir.truncdiv(begin, tiles), ceil_divide(end, tiles)) as panel:
@@ -83,18 +84,17 @@ class BlockScaledLoops(ProductLoops):
                 is_converted = code.variable(integer(0), "done")
                 with code.loop(top, bottom) as number:
                     slot = number if self.blocks > 1 else integer(0)
-                    tile = Tile(block, panel, number, workspace.sums, slot * (height * self.width))
-                    rows = code.let(tir.min(block.rows - number * height, height))
+                    tile = self._tile(block, panel, number, slot)
                     with code.when(self.is_tall):
-                        self._multiply_block(tile, rows, part, is_converted)
+                        self._multiply_block(tile, part, is_converted)
                     if not isinstance(volume(self.rows), int):
                         with code.when(tir.Not(self.is_tall)):
-                            for offsets in self._heights(rows):
+                            for offsets in self._heights(tile.rows):
                                 self._multiply(tile, offsets, integer(0), self.depth)
                     with code.when((part + 1) * length >= self.depth):
-                        self._finish(tile, rows)
+                        self._finish(tile)
 
-    def _multiply_block(self, tile: Tile, rows: Expr, part: Expr, is_converted: Variable) -> None:
+    def _multiply_block(self, tile: Tile, part: Expr, is_converted: Variable) -> None:
         code, shape, first = self.code, self.shape, self.code.let(part * BLOCK)
         count = code.let(tir.min(self.depth - first, BLOCK))
         point = tile.block.point.at({self.product.column: tile.panel})
@@ -103,7 +103,7 @@ class BlockScaledLoops(ProductLoops):
         # The tiles fetch the weights that come next between them.
         ahead = start + count * (self.width + tir.min(tile.number, self.fetchers - 1) * shape.share)
         weights, scales = (self.array, start), (self.scales, table + part * self.width)
-        words, rest = (self.converted, 0), [(self.array, ahead), (tile.sums, tile.start)]
+        words, rest = (self.converted, 0), [(self.array, ahead), (self.sums, tile.start)]
 
         spread_needed = load(self.scales, table + self.blocks * self.width)
         is_even = load(self.spreads, tile.number) > spread_needed
@@ -112,9 +112,10 @@ class BlockScaledLoops(ProductLoops):
                 panel = shape._replace(height=0, share=0)
                 code.call(routines.convert_weights, panel, [weights, scales, words], [count])
             arrays = [*self._integers(tile.number, part), words, scales, *rest]
-            for offsets in self._heights(rows):
+            for offsets in self._heights(tile.rows):
                 how = shape._replace(height=len(offsets)), self.dot
                 code.call(routines.multiply_integers, how, arrays, [first, count])
         with code.when(tir.Not(is_even)):
-            arrays = [(tile.block.array, self._corner(tile) + first), weights, *rest]
-            code.call(routines.multiply_floats, shape, arrays, [first, count, rows, self.pitch])
+            arrays = [(self.block_array, self._corner(tile) + first), weights, *rest]
+            numbers = [first, count, tile.rows, self.pitch]
+            code.call(routines.multiply_floats, shape, arrays, numbers)

@@ -54,18 +54,8 @@ def _rows_in_memory(product: Product, rows: Axes) -> tuple[Load, Dim] | None:
     return None
 
 
-class Workspace(NamedTuple):
-    """A thread's own memory."""
-
-    array: Any  # for a block
-    slabs: Expr  # into which its depth is cut
-    sums: Any
-    slots: Expr  # tiles that `sums` holds
-
-
 class Block(NamedTuple):
-    array: Any
-    corner: Expr  # where it starts in the array
+    corner: Expr  # where it starts in `block_array`
     item: Expr  # of the batch
     point: Point  # of that item
     first: Expr  # row
@@ -77,8 +67,8 @@ class Tile(NamedTuple):
     block: Block
     panel: Expr
     number: Expr  # down the block
-    sums: Any
-    start: Expr  # of its own among the sums
+    rows: Expr
+    start: Expr  # of its own among the `sums`
 
 
 class ProductLoops:
@@ -116,18 +106,17 @@ class ProductLoops:
         """Write the loops. A task is a tile, and those of a block go panel by panel."""
         code, panels = self.code, self.panel_count
         with self._shared(self.tile_count * panels) as runs:
-            workspace = self._workspace()
+            self._allocate()
             packed = code.variable(integer(-1), "packed")  # the first task of the block at hand
             for start, stop in runs:
                 for item, top, bottom, before in self._blocks_between(start, stop):
                     begin = code.let(tir.max(start - before, 0))
                     end = code.let(tir.min(stop - before, (bottom - top) * panels))
                     with code.when(begin < end):
-                        rows = top * self.height, bottom * self.height
-                        block = self._block(workspace.array, item, *rows)
+                        block = self._block(item, top * self.height, bottom * self.height)
                         with code.when_changed(packed, before):
                             self._pack_block(block)
-                        self._tasks(block, begin, end, workspace)
+                        self._tasks(block, begin, end)
 
     def _blocks_between(self, start: Expr, stop: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
         """Yield each block that may have these tasks: its item, its tiles and its first task."""
@@ -151,15 +140,13 @@ class ProductLoops:
         tasks = code.size(volume(self.batch)) * tasks_of_an_item
         return work_stealing(code, self.emitter.cpu, tasks, code.size(work) > _WORTH_THREADS)
 
-    def _workspace(self) -> Workspace:
-        code, size = self.code, self.height * self.width
-        most = tir.min(self.tile_count, self.tallest) * self.height
-        array = self._row_buffer(most)
-        slabs = self._slab_count(most)
-        group = _GROUP_ELEMENTS // size
-        slots = tir.min((slabs - 1) * group + 1, group)  # a single slab leaves no sums waiting
-        sums = code.allocate(self.product.dtype, slots * size, "sums")
-        return Workspace(array, slabs, sums, slots)
+    def _allocate(self) -> None:
+        """Give a thread its own memory: for a block, and for the sums of `slots` tiles."""
+        size, most = self.height * self.width, tir.min(self.tile_count, self.tallest) * self.height
+        self.block_array = self._row_buffer(most)
+        self.slabs, group = self._slab_count(most), _GROUP_ELEMENTS // size
+        self.slots = tir.min((self.slabs - 1) * group + 1, group)  # one slab leaves no sums waiting
+        self.sums = self.code.allocate(self.product.dtype, self.slots * size, "sums")
 
     def _slab_count(self, rows: Expr) -> Expr:
         return tir.max(ceil_divide(rows * self.depth, _SLAB_ELEMENTS), 1)
@@ -169,14 +156,18 @@ class ProductLoops:
             return self.emitter.arrays[self.in_place.source]
         return self.code.allocate(self.product.operands[0].dtype, self.pitch * count, "block")
 
-    def _block(self, array: Any, item: Expr, first: Expr, end: Expr) -> Block:
+    def _block(self, item: Expr, first: Expr, end: Expr) -> Block:
         """The block from row `first` down to `end`, or to the last row."""
         point, corner = Point(self.emitter.unravel(item, self.batch)), integer(0)
         if self.in_place:
             corner = self.emitter.position(self.in_place.index, point) + first * self.pitch
         rows = self.code.let(tir.min(end, self.row_count) - first)
         tiles = self.code.let(ceil_divide(rows, self.height))
-        return Block(array, corner, item, point, first, rows, tiles)
+        return Block(corner, item, point, first, rows, tiles)
+
+    def _tile(self, block: Block, panel: Expr, number: Expr, slot: Expr) -> Tile:
+        rows = self.code.let(tir.min(block.rows - number * self.height, self.height))
+        return Tile(block, panel, number, rows, slot * (self.height * self.width))
 
     def _pack_block(self, block: Block) -> None:
         if not self.in_place:
@@ -189,10 +180,10 @@ class ProductLoops:
         place = emitter.unravel(block.first + row, merge_axes(self.rows, indexes))
         for point in emitter.points(block.point.at(place), merge_axes(self.product.depth, indexes)):
             position = start + emitter.position(within, point)
-            self.code.store(block.array, position, emitter.evaluate(operand, point, {}))
+            self.code.store(self.block_array, position, emitter.evaluate(operand, point, {}))
 
-    def _tasks(self, block: Block, begin: Expr, end: Expr, workspace: Workspace) -> None:
-        code, height, (_, slabs, sums, slots) = self.code, self.height, workspace
+    def _tasks(self, block: Block, begin: Expr, end: Expr) -> None:
+        code, slabs, slots = self.code, self.slabs, self.slots
         with (
             code.loop(0, ceil_divide(end - begin, slots)) as group,
             code.loop(0, slabs) as slab,
@@ -200,14 +191,12 @@ class ProductLoops:
         ):
             task = begin + group * slots + slot
             panel = code.let(tir.truncdiv(task, block.tiles))
-            number = code.let(task - panel * block.tiles)
-            tile = Tile(block, panel, number, sums, slot * (height * self.width))
-            rows = code.let(tir.min(block.rows - number * height, height))
+            tile = self._tile(block, panel, code.let(task - panel * block.tiles), slot)
             steps = code.part(self.depth, slabs, slab)
-            for offsets in self._heights(rows):
+            for offsets in self._heights(tile.rows):
                 self._multiply(tile, offsets, *steps)
             with code.when(tir.EQ(slab, slabs - 1)):
-                self._finish(tile, rows)
+                self._finish(tile)
 
     def _heights(self, rows: Expr) -> Iterator[list[Expr]]:
         """Branch on a tile's height, and yield its rows. One that is too tall repeats the last."""
@@ -233,7 +222,7 @@ class ProductLoops:
                     totals = self._zeros(len(rows)) if apart else sums
                     for step in steps:
                         right = panel + step * self.stride
-                        self._step(tile, right, [x + step for x in lefts], totals)
+                        self._step(right, [x + step for x in lefts], totals)
                     for whole, part in zip(sums, totals) if apart else ():
                         whole.add(part.value)
 
@@ -246,10 +235,10 @@ class ProductLoops:
         sums = self._zeros(height)
         with self.code.when(first > 0):
             for n, total in enumerate(sums):
-                total.set(load(tile.sums, tile.start + n * self.lanes, self.lanes))
+                total.set(load(self.sums, tile.start + n * self.lanes, self.lanes))
         yield sums
         for n, total in enumerate(sums):
-            self.code.store(tile.sums, tile.start + n * self.lanes, total.value)
+            self.code.store(self.sums, tile.start + n * self.lanes, total.value)
 
     def _corner(self, tile: Tile) -> Expr:
         """Where the tile's first row starts in its block's array."""
@@ -263,11 +252,11 @@ class ProductLoops:
         point = tile.block.point.at({self.product.column: tile.panel})
         return self.emitter.position(self.panels.index, point)
 
-    def _step(self, tile: Tile, right: Expr, lefts: list[Expr], totals: list[Variable]) -> None:
+    def _step(self, right: Expr, lefts: list[Expr], totals: list[Variable]) -> None:
         """Add the product of a column of the block and a row of the panel."""
         vectors = (load(self.array, right + at, self.lanes) for at in self.vectors)
         factors = [self.code.let(convert(vector, self.product.dtype)) for vector in vectors]
-        add_outer_product(self.code, tile.block.array, lefts, factors, totals)
+        add_outer_product(self.code, self.block_array, lefts, factors, totals)
 
     def _steps(self, tile: Tile, height: int, panel: Expr, count: Expr) -> Iterator[list[Expr]]:
         """The loops over a tile's depth, in the way that best gets the panel out of memory."""
@@ -297,7 +286,7 @@ class ProductLoops:
             code.prefetch(self.array, ahead + step * share, share)
             yield [step]
 
-    def _finish(self, tile: Tile, count: Expr) -> None:
+    def _finish(self, tile: Tile) -> None:
         """Compute and store the kernel's result from a tile of sums."""
         emitter, code, column = self.emitter, self.code, self.product.column
         panel, first = tile.panel, tile.block.first + tile.number * self.height
@@ -307,11 +296,11 @@ class ProductLoops:
 
         def store(at: Point, row: Expr) -> None:
             place = tile.start + row * self.width + at.coordinates[column] - left
-            value = load(tile.sums, place, at.lanes)
+            value = load(self.sums, place, at.lanes)
             result = emitter.evaluate(self.piece.term, at, {self.product: lambda _: value})
             self._store(tile.number * self.height + row, at, result)
 
-        with code.loop(0, count) as row:
+        with code.loop(0, tile.rows) as row:
             point = tile.block.point.at(emitter.unravel(first + row, rows))
             if self.columns // self.width != 0:
                 with code.when(panel < whole):

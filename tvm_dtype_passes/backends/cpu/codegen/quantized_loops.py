@@ -8,7 +8,7 @@ from ..fusion.tiles import FEW_ROWS
 from . import microkernels
 from .code import Expr, Variable, convert, integer, literal, load, reinterpret
 from .points import Emitter
-from .product_loops import ProductLoops, Tile, Workspace
+from .product_loops import ProductLoops, Tile
 
 _CHAINS = 4  # sums that do not wait for each other
 _AHEAD = 512  # words
@@ -31,11 +31,11 @@ class IntegerLoops(ProductLoops):
         for steps in super()._steps(tile, height, panel, tir.truncdiv(count, self.span)):
             yield [step * self.span for step in steps]
 
-    def _step(self, tile: Tile, right: Expr, lefts: list[Expr], totals: list[Variable]) -> None:
+    def _step(self, right: Expr, lefts: list[Expr], totals: list[Variable]) -> None:
         length = self.span * self.lanes
         starts = range(0, self.span * self.width, length)
         rights = [load(self.array, right + at, length) for at in starts]
-        elements = [load(tile.block.array, left, self.span) for left in lefts]
+        elements = [load(self.block_array, left, self.span) for left in lefts]
         microkernels.add_dot_products(self.code, self.dot, elements, rights, totals)
 
 
@@ -49,11 +49,11 @@ class DequantizingLoops(ProductLoops):
         assert product.encoding
         self.encoding, self.words = product.encoding, self.array
 
-    def _workspace(self) -> Workspace:
+    def _allocate(self) -> None:
         if self.height > FEW_ROWS:
             self.array = self.code.allocate("float32", self.depth * self.width, "panel")
             self.decoded = self.code.variable(integer(-1), "decoded")  # which slab of which panel
-        return super()._workspace()
+        super()._allocate()
 
     def _multiply(self, tile: Tile, rows: list[Expr], first: Expr, last: Expr) -> None:
         code, size = self.code, self.encoding.block
@@ -85,7 +85,7 @@ class DequantizingLoops(ProductLoops):
         places = range(0, len(rows) * self.width, lanes)
         with code.when(tir.EQ(start, integer(0))):
             for place in places:
-                code.store(tile.sums, tile.start + place, zero)
+                code.store(self.sums, tile.start + place, zero)
         outside = [code.let(x) for x in (self._corner(tile), tile.start)]
         with code.outlined("tile"):
             corner, own, words, start, stop = map(code.let, (*outside, words, start, stop))
@@ -95,11 +95,11 @@ class DequantizingLoops(ProductLoops):
                 chains = [self._zeros(len(rows)) for _ in range(max(_CHAINS // len(places), 1))]
                 for depth, turn, steps in self._decoded(header, number):
                     at, sums = [left + depth for left in lefts], chains[turn % len(chains)]
-                    microkernels.add_outer_product(code, tile.block.array, at, steps, sums)
+                    microkernels.add_outer_product(code, self.block_array, at, steps, sums)
                 for place, scale, *parts in zip(places, self._floats(header) * len(rows), *chains):
                     total = sum((part.value for part in parts[1:]), parts[0].value)
-                    before = load(tile.sums, own + place, lanes)
-                    code.store(tile.sums, own + place, total * scale + before)
+                    before = load(self.sums, own + place, lanes)
+                    code.store(self.sums, own + place, total * scale + before)
 
     def _floats(self, row: Expr) -> list[Expr]:
         vectors = (load(self.words, row + at, self.lanes) for at in self.vectors)

@@ -13,7 +13,7 @@ from .code import Expr, ceil_divide, convert, integer, item_size, literal, load,
 from .functions import across_lanes
 from .microkernels import add_outer_product, zeros
 from .points import Emitter
-from .product_loops import AHEAD, ProductLoops, Tile, Workspace
+from .product_loops import AHEAD, ProductLoops, Tile
 
 # Where the weights' rows are dense, a slab has so many, of which all the panels are read in turn.
 _SLAB, _SLAB_OF_FEW = 64, 16
@@ -26,10 +26,10 @@ class UnpackedLoops(ProductLoops):
         self.down, self.across = (self.panels.index.step(axis) for axis in (-1, product.column))
         self.stride, self.is_few = integer(self.width), self.row_count <= FEW_ROWS
 
-    def _workspace(self) -> Workspace:
+    def _allocate(self) -> None:
         self.array = self.code.allocate("float32", self.depth * self.width, "panel")
         self.packed = self.code.variable(integer(-1), "packed")  # which slab of which panel
-        return super()._workspace()
+        super()._allocate()
 
     def _slab_count(self, rows: Expr) -> Expr:
         if self.down == 1:
@@ -86,7 +86,7 @@ class UnpackedLoops(ProductLoops):
             for step, vectors in self._dense_rows(tile, first, last):
                 code.prefetch(self.weights, following + step * self.down, self.width)
                 lefts = [self._row(corner, row) + step for row in rows]
-                add_outer_product(code, tile.block.array, lefts, vectors, sums)
+                add_outer_product(code, self.block_array, lefts, vectors, sums)
 
     def _copy_columns(self, tile: Tile, first: Expr, last: Expr) -> None:
         code, lanes = self.code, self.lanes
@@ -107,8 +107,8 @@ class UnpackedLoops(ProductLoops):
                 code.prefetch(self.weights, start + at + AHEAD // item_size(self.weights))
                 vector = self._read(start + at)
                 for row, total in zip(rows, sums):
-                    total.add(load(tile.block.array, self._row(corner, row) + at, lanes) * vector)
+                    total.add(load(self.block_array, self._row(corner, row) + at, lanes) * vector)
             for n, total in enumerate(sums):
                 place = tile.start + n * self.width + column
-                before = tir.Select(first > 0, load(tile.sums, place), literal(0, "float32"))
-                code.store(tile.sums, place, before + across_lanes(code, "add", total.value))
+                before = tir.Select(first > 0, load(self.sums, place), literal(0, "float32"))
+                code.store(self.sums, place, before + across_lanes(code, "add", total.value))

@@ -59,5 +59,5 @@ class WindowLoops(ProductLoops):
             with code.loop(0, self.line) as step:
                 yield [start + step]
 
-    def _step(self, tile: Tile, right: Expr, lefts: list[Expr], totals: list[Variable]) -> None:
-        super()._step(tile, right, [left + self.skipped for left in lefts], totals)
+    def _step(self, right: Expr, lefts: list[Expr], totals: list[Variable]) -> None:
+        super()._step(right, [left + self.skipped for left in lefts], totals)
