@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .... import dtypes
 from ....graph import dims
 from ....graph.dims import Dim, Shape
 from ....graph.program import Node, Value
@@ -40,23 +41,20 @@ def matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     a = operand(left, [row, -1], node.attrs["transpose_a"])
     b = operand(right, [-1, column], node.attrs["transpose_b"])
     space, depth = (*batch, sizes[row], sizes[column]), ((-1, sizes[-1]),)
-    if unpacked := _by_a_parameter(node, space, a, b, depth, cpu):
-        return unpacked
-    # Packing pays only where it is done at compile time, or where many rows use it.
-    is_thin = space[-1] == 1 or (space[-2] in range(_FEW_USES + 1) and not _is_fixed(b))
-    if is_thin and node.output.dtype != "int32":
-        if in_place := _in_place(node, space, a, b, depth, cpu):
-            return in_place
-        return _sum_of_products(node, space, b, a, depth)
-    return _product(node, space, a, b, column, depth, cpu)
+    total: Term | None = None
+    if node.output.dtype != "int32":
+        total = _by_a_parameter(space, a, b, depth, cpu)
+        # Packing pays only where it is done at compile time, or where many rows use it.
+        if space[-1] == 1 or (space[-2] in range(_FEW_USES + 1) and not _is_fixed(b)):
+            total = total or _in_place(space, a, b, depth, cpu) or _sum_of_products(b, a, depth)
+    total = total or _product(space, a, b, column, depth, cpu, node.has_rounded_operands)
+    return Lazy(space, cast(total, node.output.dtype), total)
 
 
-def _by_a_parameter(
-    node: Node, space: Shape, a: Term, b: Term, depth: Axes, cpu: Cpu
-) -> Lazy | None:
+def _by_a_parameter(space: Shape, a: Term, b: Term, depth: Axes, cpu: Cpu) -> Product | None:
     """Multiply by a large matrix that is an input, as weights are that are loaded at run time."""
     load, column, sizes = terms.as_load(b), len(space) - 1, (depth[0][1], space[-1])
-    if not (load and isinstance(load.source, Value) and node.output.dtype != "int32"):
+    if not (load and isinstance(load.source, Value)):
         return None
     is_input = load.source.constant is None and load.source.producer is None
     is_large = dims.is_static(sizes) and min(sizes) >= _SMALLEST_PARAMETER
@@ -67,11 +65,10 @@ def _by_a_parameter(
         return None
     tile = cpu.tile(cpu.plan_for(dims.size(space[:-1])), space[-1])
     rows, operands = tuple(range(column)), (cast(a, "float32"), load)
-    product = Product("float32", rows, column, depth, tile, is_packed=False, operands=operands)
-    return Lazy(space, cast(product, node.output.dtype), product)
+    return Product("float32", rows, column, depth, tile, is_packed=False, operands=operands)
 
 
-def _in_place(node: Node, space: Shape, a: Term, b: Term, depth: Axes, cpu: Cpu) -> Lazy | None:
+def _in_place(space: Shape, a: Term, b: Term, depth: Axes, cpu: Cpu) -> Product | None:
     """Multiply a few rows by a matrix with dense rows, such as a cache, with no packing."""
     row, column = len(space) - 2, len(space) - 1
     load, (rows, columns) = terms.as_load(b), space[-2:]
@@ -81,8 +78,7 @@ def _in_place(node: Node, space: Shape, a: Term, b: Term, depth: Axes, cpu: Cpu)
     if columns % tile[1] or load.index.step(column) != 1 or not load.index.step(-1):
         return None
     panels = dataclasses.replace(load, index=load.index.with_step(column, tile[1]))
-    product = Product("float32", (row,), column, depth, tile, operands=(cast(a, "float32"), panels))
-    return Lazy(space, cast(product, node.output.dtype), product)
+    return Product("float32", (row,), column, depth, tile, operands=(cast(a, "float32"), panels))
 
 
 def quantized_matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
@@ -94,13 +90,13 @@ def quantized_matmul(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     tile = cpu.tile(cpu.plan_for(dims.size(space[:-1])), space[-1])
     panels = _panels(b, (), (column, space[-1]), ((-1, words.shape[0]),), tile[1])
     depth, encoding = ((-1, x.shape[-1]),), node.attrs["encoding"]
-    product = Product("float32", rows, column, depth, tile, encoding, operands=(a, panels))
-    return Lazy(space, cast(product, node.output.dtype), product)
+    total = Product("float32", rows, column, depth, tile, encoding, operands=(a, panels))
+    return Lazy(space, cast(total, node.output.dtype), total)
 
 
 def conv(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     """Convolve, in the space (batch, group, channel of the group, *positions)."""
-    multiply = functools.partial(_product, node, cpu=cpu)
+    multiply = functools.partial(_product, cpu=cpu)
     if winograd.suits(node) and (found := winograd.conv(node, lookup, multiply)):
         return found
     data, weight = node.inputs
@@ -125,9 +121,10 @@ def conv(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
     space = (count, groups, outputs, *positions)
     if depthwise:
         w = terms.stage(cast(w, "float32"), (*taps, (1, groups)))
-        result = _sum_of_products(node, space, x, w, taps)
+        total: Term = _sum_of_products(x, w, taps)
     else:
-        result = _product(node, space, x, w, 2, (*taps, (-1, inputs)), cpu)
+        total = _product(space, x, w, 2, (*taps, (-1, inputs)), cpu, node.has_rounded_operands)
+    result = Lazy(space, cast(total, node.output.dtype), total)
     return _in_layout(result, (count, channels, *positions), orders[2])
 
 
@@ -225,23 +222,15 @@ def stored_form(tensor: Lazy) -> Load:
     return terms.stage(tensor.term, axes)
 
 
-def _sum_of_products(node: Node, space: Shape, a: Term, b: Term, depth: Axes) -> Lazy:
+def _sum_of_products(a: Term, b: Term, depth: Axes) -> Reduce:
     products = terms.apply("multiply", cast(a, "float32"), cast(b, "float32"))
-    total = Reduce("float32", "add", depth, operands=(products,))
-    return Lazy(space, cast(total, node.output.dtype), total)
+    return Reduce("float32", "add", depth, operands=(products,))
 
 
 def _product(
-    node: Node,
-    space: Shape,
-    a: Term,
-    b: Term,
-    column: int,
-    depth: Axes,
-    cpu: Cpu,
-    may_round: bool = True,
-) -> Lazy:
-    dtype = "int32" if node.output.dtype == "int32" else "float32"
+    space: Shape, a: Term, b: Term, column: int, depth: Axes, cpu: Cpu, may_round: bool
+) -> Product:
+    dtype = "float32" if dtypes.is_float(a.dtype) else "int32"
     spanned = {axis for index in terms.indexes(terms.walk(b)) for axis, _ in index.steps}
     others = [(axis, size) for axis, size in enumerate(space) if axis != column]
     batch = tuple(pair for pair in others if pair[0] in spanned)
@@ -254,15 +243,14 @@ def _product(
     packed = (terms.as_load(b) or b) if _is_fixed(b) else cast(b, held)
     scales: tuple[Term, ...] = ()
     quick = next((dot for dot in cpu.dots if dot.outruns_floats), None)
-    may_convert = quick and may_round and node.has_rounded_operands and _is_fixed(b)
+    may_convert = quick and may_round and _is_fixed(b)
     if may_convert and block_scales.suits(count, space[column], terms.volume(depth)):
         assert isinstance(packed, Load)
         own = cpu.tile(cpu.plan_for(count), space[column], _spare(quick))
         if table := block_scales.scales_of(packed, batch, columns, depth, own[1]):
             dot, tile, scales = quick, own, (table,)
     operands = cast(a, held), _panels(packed, batch, columns, depth, tile[1], span), *scales
-    product = Product(dtype, tuple(dict(rows)), column, depth, tile, dot=dot, operands=operands)
-    return Lazy(space, cast(product, node.output.dtype), product)
+    return Product(dtype, tuple(dict(rows)), column, depth, tile, dot=dot, operands=operands)
 
 
 def _dot(a: Term, b: Term, depth: Dim, cpu: Cpu) -> Dot | None:
@@ -294,23 +282,21 @@ def _panels(
     column, size = columns
     step: Axes = ((_IN_STEP, span),) if span > 1 else ()
     if step:
-        places = {axis: along(axis, extent) for axis, extent in (*batch, columns, *depth)}
         last, count = depth[-1][0], dims.normal(depth[-1][1] // span)
-        b = terms.substitute(b, places | {last: _add(along(last, count, span), along(*step[0]))})
+        b = terms.substitute(b, {last: _add(along(last, count, span), along(*step[0]))})
         depth = (*depth[:-1], (last, count))
     whole, rest = dims.normal(size // width), dims.normal(size % width)
     panels = column, dims.normal((size + width - 1) // width)
     layout = (*batch, panels, *depth, (_LANE, width), *step)
     index = Index.dense(layout)
-    same = {axis: along(axis, extent) for axis, extent in (*batch, *depth, *step)}
 
     def piece(term: Term, first: Dim, count: Dim, lane: Dim, lanes: Dim) -> Piece:
         panel, across = along(column, count, 1, first), along(_LANE, lanes, 1, lane)
         position = Index.of({0: width, 1: 1}).substitute({0: panel, 1: across})
         return Piece(
             (*batch, (column, count), *depth, *step, (_LANE, lanes)),
-            terms.substitute(term, same | {column: position}),
-            index.substitute(same | {column: panel, _LANE: across}),
+            terms.substitute(term, {column: position}),
+            index.substitute({column: panel, _LANE: across}),
         )
 
     pieces = [

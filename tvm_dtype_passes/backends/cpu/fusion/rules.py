@@ -165,10 +165,8 @@ def _transpose(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
 
 
 def _slice(node: Node, lookup: Lookup, cpu: Cpu) -> Lazy:
-    shape = node.output.shape
-    places = {axis: coordinate(axis, size) for axis, size in enumerate(shape)}
-    for axis, start, step in zip(*(node.attrs[key] for key in ("axes", "starts", "steps"))):
-        places[axis] = coordinate(axis, shape[axis], step, start)
+    shape, cuts = node.output.shape, zip(*(node.attrs[key] for key in ("axes", "starts", "steps")))
+    places = {axis: coordinate(axis, shape[axis], step, start) for axis, start, step in cuts}
     return Lazy(shape, terms.substitute(lazy.unanchored(lookup, node.inputs[0]), places))
 
 

@@ -58,12 +58,13 @@ class Index(NamedTuple):
         return as_strided(flat, [size for _, size in axes], strides)
 
     def substitute(self, coordinates: Mapping[int, Index]) -> Index:
-        """The index in another space, given each old coordinate in terms of the new ones."""
+        """The index in another space, given the coordinates that change in terms of the new."""
         steps: dict[int, Dim] = {}
         offset = self.offset
         for axis, step in self.steps:
-            offset += step * coordinates[axis].offset
-            for new, factor in coordinates[axis].steps:
+            place = coordinates.get(axis, Index(((axis, 1),)))
+            offset += step * place.offset
+            for new, factor in place.steps:
                 steps[new] = steps.get(new, 0) + step * factor
         return Index.of(steps, offset)
 

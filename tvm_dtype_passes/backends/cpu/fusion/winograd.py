@@ -25,7 +25,7 @@ from ....graph.program import Node, Value
 from . import lazy, terms
 from .block_scales import IGNORED, MOST_SHARE
 from .lazy import Lazy, Lookup
-from .terms import Apply, CheckedSum, Gather, Index, Load, Scalar, Term, apply, cast
+from .terms import Apply, CheckedSum, Gather, Index, Load, Product, Scalar, Term, apply, cast
 from .terms import coordinate as along
 
 _FEWEST_CHANNELS = 64
@@ -39,7 +39,6 @@ _FROM_WEIGHTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1
 
 # The 16 matrices, and whether their products may be rounded.
 _transformed: WeakKeyDictionary[Node, tuple[Value, bool] | None] = WeakKeyDictionary()
-Multiply = Callable[..., Lazy]
 
 
 @dataclass(eq=False)
@@ -62,7 +61,7 @@ def suits(node: Node) -> bool:
     return terms.estimate(count, 1) * height * width >= 4 * _FEWEST_PATCHES
 
 
-def conv(node: Node, lookup: Lookup, multiply: Multiply) -> Lazy | None:
+def conv(node: Node, lookup: Lookup, multiply: Callable[..., Product]) -> Lazy | None:
     """Convolve, in the space (batch, channel, patch row, row in it, patch column, column in it)."""
     kernels = lazy.unanchored(lookup, node.inputs[1])
     if node not in _transformed:
@@ -87,7 +86,8 @@ def conv(node: Node, lookup: Lookup, multiply: Multiply) -> Lazy | None:
     patch = _plus(next(lines), down, next(lines))
     weights = lazy.rename(lazy.row_major(matrices).term, [0, -1, 4])
     space = (16, count, rows, columns, outputs)
-    sums: Any = multiply(space, patch, weights, 4, ((-1, inputs),), may_round=is_even).anchor
+    may_round = is_even and node.has_rounded_operands
+    sums = multiply(space, patch, weights, 4, ((-1, inputs),), may_round=may_round)
     sums = dataclasses.replace(sums, batch_shares_rows=True)
     products = terms.stage(sums, tuple(enumerate(space)))
 
