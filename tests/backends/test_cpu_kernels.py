@@ -180,6 +180,24 @@ def test_pools(channels):
     check(pools, (F32, (2, channels, 19, 21)))
 
 
+def padded_windows(x):
+    sliding = window(pad=(1, 1))
+    depthwise = op.conv(x, weight(20, 1, 3, 3, dtype=F32), groups=20, dtype=F32, **sliding)
+    return op.max_pool(x, window=(3, 3), **sliding), depthwise
+
+
+def test_padded_windows_are_added_to_an_image_in_another_layout():
+    def residuals(x):
+        channels_last = op.conv(x, weight(20, 20, 1, 1, dtype=F32), dtype=F32, **window())
+        return [x + y for y in padded_windows(channels_last)]
+
+    check(residuals, (F32, (1, 20, 6, 7)))
+
+
+def test_padded_windows_of_a_broadcast_image():
+    check(lambda x: padded_windows(op.broadcast_to(x, shape=(2, 20, 6, 7))), (F32, (1, 20, 1, 1)))
+
+
 def reductions(x):
     chosen = [(0,), (1,), (2,), (0, 2), (0, 1, 2)]
     yield from (op.sum(x * x, axes=axes) for axes in chosen)

@@ -219,6 +219,9 @@ def stored_form(tensor: Lazy) -> Load:
         axes = tuple(axes[axis] for axis in tensor.anchor.order)
     else:
         axes = terms.memory_order(tensor.term, axes)
+        # A window tests for its border once for a whole vector, which so must be of channels.
+        if any(load.bounds for load in terms.find(Load, tensor.term)):
+            axes = tuple(sorted(axes, key=lambda pair: pair[0] == 1))
     return terms.stage(tensor.term, axes)
 
 
