@@ -170,6 +170,25 @@ def test_a_parameter_that_is_an_empty_tuple_stays(parts):
     written = dp.CastOutputs("float64")(module)["main"]
     assert list(map(name_and_type, written.params)) == list(types.items())
     assert_close(dp.evaluate(module, {"x": X}).values(), [abs(X)], tolerance=0)
+    assert_close(dp.compile(module).run({"x": X}).values(), [abs(X)], tolerance=0)
+
+
+def test_a_compiled_model_takes_the_parts_of_a_tuple():
+    tensor = tensor_type(X.shape, "float32")
+    item = (tvm.relay if IR == "relay" else tvm.relax).TupleGetItem
+    types = {"x": tensor, "pair": tvm.ir.TupleType([tensor, tensor])}
+    model = dp.compile(function_of(lambda x, pair: ops.subtract(x, item(pair, 1)), **types))
+    for x in X, X * 8:
+        feeds = {"x": x, "pair.0": x * 2, "pair.1": x * 4}
+        assert_close(model.run(feeds).values(), [x - x * 4], tolerance=0)
+
+
+def test_the_largest_unsigned_index_does_not_count_from_the_end():
+    at = np.array([1], "uint64")
+    model = dp.compile(build(lambda x, at: ops.take(x, at, 0, mode="fast"), x=X, at=at))
+    assert_close(model.run({"x": X, "at": at}).values(), [X[1:]], tolerance=0)
+    with pytest.raises(dp.Error, match="ind"):
+        model.run({"x": X, "at": np.array([2**64 - 1], "uint64")})
 
 
 def test_a_scatter_whose_indices_cover_a_corner():

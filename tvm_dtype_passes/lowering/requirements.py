@@ -95,7 +95,9 @@ def _tested(node: Node, x: Value, indices: Value, *updates: Value) -> list[Value
 
 def _in_range(node: Node, indices: Value, size: Dim) -> Value:
     if indices.constant is None or not isinstance(size, int):
-        indices = op.minimum(indices, 2**63 - 1) if indices.dtype == "uint64" else indices
+        widening = indices.made_by("cast")
+        given = widening.inputs[0] if widening and widening.is_our_cast else indices
+        indices = op.minimum(given, 2**63 - 1) if given.dtype == "uint64" else indices
         return op.require_indices(cast(indices, "int64"), size=size)
     array: Any = dtypes.convert(indices.constant, "int64")
     outside = array[(array < -size) | (array >= size)]

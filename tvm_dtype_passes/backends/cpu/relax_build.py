@@ -69,7 +69,8 @@ def build(program: Program, target: Any) -> Library:
 
     def load() -> Entry:
         function = relax.VirtualMachine(executable, tvm.cpu(), memory)[name]
-        return (lambda *tensors: function(*nest(layout, tensors))) if any(layout) else function
+        is_flat = all(part is None for part in layout)
+        return function if is_flat else lambda *tensors: function(*nest(layout, tensors))
 
     # A VM notes each constant's scope in its executable, which then warns of each at every load.
     return Library(executable, target, load, exchange, rebuild=compile)

@@ -1,5 +1,6 @@
 """Build a Relay module: for the graph executor where it can run it, else for the VM."""
 
+import functools
 import operator
 import os
 import threading
@@ -10,10 +11,12 @@ from typing import Any
 import tvm
 from tvm import autotvm, relay
 from tvm.contrib.graph_executor import GraphModule
+from tvm.runtime.container import tuple_object
 from tvm.runtime.vm import VirtualMachine
 
 from ...graph import dims
-from ...graph.program import Program
+from ...graph.program import Program, Tree
+from ...tvm_ir.writing import arguments
 from . import relay_bytes, relay_shapes
 from .exchange import Exchange
 from .library import Entry, Library
@@ -51,7 +54,8 @@ def _build(program: Program, target: Any) -> Library:
         exchange = Exchange(program, has_new_results=needs_vm)
         if needs_vm:
             executable, memory = relay.vm.compile(module, target), allocator(program)
-            return Library(executable.mod, target, lambda: _vm_entry(executable, memory), exchange)
+            load = functools.partial(_vm_entry, executable, memory, program.main.input_layout)
+            return Library(executable.mod, target, load, exchange)
         factory = relay.build(module, target)
     weights = [value.is_known for value in program.main.inputs]
     return Library(factory, target, lambda: _graph_entry(factory, weights), exchange)
@@ -99,22 +103,23 @@ def _op_attribute(name: str, key: str, value: Any) -> Iterator[None]:
 def _needs_vm(program: Program) -> bool:
     """Whether it has control flow, tuple inputs or symbolic shapes, unlike the graph executor."""
     return (
-        any(program.main.input_layout)
+        any(part is not None for part in program.main.input_layout)
         or any(node.kind == "control" or node.op == "relay.call_extern" for node in program.walk())
         or not all(dims.is_static(value.shape) for value in program.values())
     )
 
 
-def _vm_entry(executable: Any, memory: str) -> Entry:
+def _vm_entry(executable: Any, memory: str, layout: tuple[Tree[None], ...]) -> Entry:
     machine = VirtualMachine(executable, tvm.cpu(), memory)
     feed, invoke = machine.module["set_input"], machine.module["invoke"]
     held: list[Any] = [None]
+    is_flat = all(part is None for part in layout)
 
     def entry(*inputs: Any) -> Any:  # `machine.invoke` spends 20 µs on each input
         # The VM reads a tensor where it lies, and small feeds come in the same ones each time.
         if len(inputs) != len(held) or not all(map(operator.is_, inputs, held)):
             held[:] = [None]
-            feed("main", *inputs)
+            feed("main", *(inputs if is_flat else arguments(layout, inputs, tuple_object)))
             held[:] = inputs
         return invoke("main")
 
