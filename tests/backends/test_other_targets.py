@@ -12,6 +12,14 @@ MODELS = {
         "(bfloat16[4,64] x) => (y) { h = MatMul(x, w)  r = Relu(h)  y = Softmax(r) }",
         w=noise(64, 32, dtype="bfloat16"),
     ),
+    "norms": parse(
+        """(bfloat16[1,16,8,8] x) => (y) {
+            c = Conv(x, w, v)  n = InstanceNormalization(c, v, v)
+            d = Conv(n, w, v)  y = GroupNormalization<num_groups=4>(d, v, v)
+        }""",
+        w=noise(16, 16, 1, 1, dtype="bfloat16"),
+        v=noise(16, dtype="bfloat16"),
+    ),
     "resize": parse(
         '(bfloat16[1,2,4,4] x) => (y) { y = Resize<mode="linear">(x, "", scales) }',
         scales=np.float32([1, 1, 2, 2]),

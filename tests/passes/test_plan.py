@@ -264,10 +264,10 @@ def test_a_convolution_is_stored_in_float16_for_the_norm_after_it(size, rules_al
 
 @pytest.mark.relax
 @pytest.mark.parametrize("size", [8, 264], ids=["short sums", "long sums"])
-def test_relax_stores_no_step_of_a_norm(size):
+def test_relax_stores_only_the_deviations_of_a_norm(size):
     from costs import cost_of_module
 
     source = normalized_convolutions(size)
     float32, mixed = map(cost_of_module, (dp.from_onnx(source), as_a_module(source)))
-    assert float32.bytes_written < 6.5 * 16 * size**2 * 4  # three convolutions and three norms
-    assert mixed.bytes_written < 0.8 * float32.bytes_written
+    assert float32.bytes_written < 9.5 * 16 * size**2 * 4  # three tensors for each layer
+    assert float32.bytes_written - mixed.bytes_written > 3.9 * 16 * size**2 * 2  # four are halved

@@ -144,12 +144,9 @@ def _norm(node: Node, x: Value, gamma: Value, beta: Value | None = None) -> Valu
         before, (count, *after) = x.shape[:channels], x.shape[channels:]
         y = reshape(x, (*before, groups, count // groups, *after))
         axes = (channels + 1, *(axis + (axis > channels) for axis in axes))
-    deviations = y
-    if beta is not None:  # they are computed twice, since TVM would store them for two users
-        centre = _fusable_mean(y, axes)
-        deviations, y = y - centre, y - centre
-    variance = _fusable_mean(deviations * deviations, axes)
-    y = reshape(y / op.sqrt(variance + node.attrs["epsilon"]), x.shape)
+    # The deviations are stored. TVM's GPU schedules fail on a sum that computes them as it goes.
+    y = y if beta is None else y - _fusable_mean(y, axes)
+    y = reshape(y / op.sqrt(_fusable_mean(y * y, axes) + node.attrs["epsilon"]), x.shape)
     y = y * along(gamma, scaled, x.rank) if node.attrs["scale"] else y
     return y + along(beta, scaled, x.rank) if beta is not None and node.attrs["center"] else y
 

@@ -66,7 +66,8 @@ class _Emitter:
             operands[0] = guard.inputs[-1]  # it was for a cast that now goes
         for at in step.operands:
             # TVM fuses a conversion that has one user, and stores one that has several.
-            with unshared() if node.inputs[at] in self.rounded else contextlib.nullcontext():
+            is_own = node.inputs[at] in self.rounded and not self.held[node.inputs[at]].scale
+            with unshared() if is_own else contextlib.nullcontext():
                 operands[at] = self._operand(step, node, at, operands[at])
         is_a_barrier = node.op == "barrier" and node.output.dtype == "float32"
         is_idle = is_a_copy and node.inputs[-1].shape == node.output.shape  # or it names a size

@@ -101,10 +101,12 @@ class Verdicts:
                 reasons |= dict.fromkeys(node.inputs, f"the operand of {pattern.described}")
         reshapes = back_edges(node for node in self.nodes if node.has(Trait.RESHAPE))
         for value, operand in reachable(reasons, reshapes).items():
+            if value not in self.windows or self.facts[value].is_constant:
+                continue
             source = value.traced_back(lambda node: node.has(Trait.RESHAPE))
             if self.support.wide_products and _is_a_biased_product(source):
                 self.rounded.add(value)
-            elif value in self.windows and not self.facts[value].is_constant:
+            else:
                 self.wide.setdefault(value, Finding("kept", reasons[operand]))
 
     def _weights(self) -> dict[Value, Value]:
