@@ -13,12 +13,13 @@ MODELS = {
         w=noise(64, 32, dtype="bfloat16"),
     ),
     "norms": parse(
-        """(bfloat16[1,16,8,8] x) => (y) {
-            c = Conv(x, w, v)  n = InstanceNormalization(c, v, v)
-            d = Conv(n, w, v)  y = GroupNormalization<num_groups=4>(d, v, v)
+        """(bfloat16[1,16,16] x) => (y) {
+            n = InstanceNormalization(x, v, v)  y = GroupNormalization<num_groups=4>(n, v, v)
         }""",
-        w=noise(16, 16, 1, 1, dtype="bfloat16"),
         v=noise(16, dtype="bfloat16"),
+    ),
+    "a sum of exponentials less their maximum": parse(
+        "(bfloat16[4,64] x) => (y) { y = ReduceLogSumExp(x, axes) }", axes=np.array([1])
     ),
     "resize": parse(
         '(bfloat16[1,2,4,4] x) => (y) { y = Resize<mode="linear">(x, "", scales) }',
@@ -32,6 +33,15 @@ MODELS = {
 def test_it_builds(name, target):
     module = dp.pipeline(input_ranges={"x": (-1e9, 1e9)})(dp.from_onnx(MODELS[name]))
     assert "int64" not in dtypes_in(module)
+    assert build_for(module, target) is not None
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_a_sum_under_a_run_time_scale_builds(target):
+    body = "h = MatMul(x, w)  r = Relu(h)  g = MatMul(r, w)  s = ReduceSum(r, axes)  y = Add(s, g)"
+    text = f"(float[8,64] x) => (y) {{ {body} }}"
+    source = parse(text, w=noise(64, 64) / 8, axes=np.array([1]))
+    module = dp.pipeline(precision="mixed")(dp.from_onnx(source))
     assert build_for(module, target) is not None
 
 

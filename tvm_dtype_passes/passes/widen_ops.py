@@ -9,10 +9,9 @@
 - The model's own casts to bfloat16 round, which TVM skips inside a fused kernel.
 """
 
-from ..graph.builder import op, repeat
 from ..graph.plan import Plan, Retyping
-from ..graph.program import Node, Program, Role, Value
-from ..graph.signatures import Trait
+from ..graph.program import Node, Program, Value
+from ..lowering.gpu_fusions import block_faulty_fusions, with_barrier
 from ..lowering.legalize import legalize
 from ..lowering.relay_rewrites import block_faulty_rewrites
 from ..reference.constants import Constants
@@ -28,7 +27,7 @@ def WidenOps() -> Pass:
 def widen_for_any_build(program: Program) -> Program:
     # Writing blocks Relay's rewrites too, but a program that no pass changes is not written.
     program = widen_ops(program, COMPILES_BFLOAT16_PRODUCTS)
-    return block_faulty_rewrites(program) if IR == "relay" else _keep_pools_alone(program)
+    return block_faulty_rewrites(program) if IR == "relay" else block_faulty_fusions(program)
 
 
 def widen_ops(program: Program, keeps_bfloat16_products: bool = False) -> Program:
@@ -66,23 +65,6 @@ def _keep_constants_apart(program: Program) -> Program:
     return Plan(retyped=retyped, keep_storage=True).apply(program)
 
 
-def _keep_pools_alone(program: Program) -> Program:
-    # With our guard or cast fused to it, a GPU gives each pixel of a pool a block of threads.
-    consumers = program.consumers()
-
-    def would_fuse(node: Node) -> bool:
-        users = consumers[node.output] if "window" in node.attrs and node.has(Trait.POOL) else []
-        is_ours = node.role is Role.LEGALIZED or any(user.is_our_cast for user in users)
-        return is_ours and any(user.op != "barrier" for user in users)
-
-    pools = filter(would_fuse, program.walk())
-    return Plan(replaced=dict.fromkeys(pools, _with_barrier)).apply(program)
-
-
-def _with_barrier(node: Node, x: Value) -> Value:
-    return op.barrier(*repeat(node, [x], [node.output.dtype]))
-
-
 def _round_at_casts(program: Program) -> Program:
     consumers = program.consumers()
 
@@ -92,4 +74,4 @@ def _round_at_casts(program: Program) -> Program:
         return any(user.op != "barrier" and not user.pinned for user in consumers[node.output])
 
     fused_away = filter(is_fused_away, program.walk())
-    return Plan(replaced=dict.fromkeys(fused_away, _with_barrier)).apply(program)
+    return Plan(replaced=dict.fromkeys(fused_away, with_barrier)).apply(program)
