@@ -11,7 +11,7 @@ RUN_NOTEBOOK := jupyter-nbconvert --execute --inplace --ExecutePreprocessor.reco
 SDXL_TUTORIAL := tutorials/6-sdxl-decoder.ipynb
 
 .PHONY: demo test test-relax test-relay test-slow test-0.26 test-floors test-models test-minilm test-wheel
-.PHONY: lint tutorials tutorial-sdxl operators bench accuracy accuracy-all
+.PHONY: lint tutorials tutorial-sdxl operators bench bench-gpu accuracy accuracy-all
 
 demo: .venv/relax/ready
 	$(RELAX)/tvm-dtype-passes demo
@@ -78,6 +78,9 @@ bench: .venv/relax/torch .venv/relay/test $(BENCHMARKED:%=$(MODELS)/%/done)
 	$(RELAX)/pip -q install -r benchmarks/requirements.txt
 	$(RELAY)/pip -q install -r benchmarks/requirements.txt
 	$(RELAX)/python benchmarks/run.py $(MODELS) --relay-python $(RELAY)/python
+
+bench-gpu: .venv/relax/torch
+	$(RELAX)/python benchmarks/gpu.py
 
 accuracy: .venv/relax/modelopt $(patsubst %,$(MODELS)/%/done,minilm t5 resnet50)
 	$(RELAX)/python benchmarks/accuracy.py $(MODELS)

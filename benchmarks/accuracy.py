@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 import tvm
-from costs import cost_of_file, cost_of_module
+from costs import cost_of_file
 from figures import (
     Feeds,
     bfloat16_reference,
@@ -75,19 +75,21 @@ def files(folder: Path) -> Rows:
         yield title, error_against_float32(model, folder), *ratios
 
 
-def modules(folder: Path) -> Rows:
-    source, stock = dp.from_onnx(folder / "fp32.onnx"), tvm.relax.transform
-    ours = our_options(feeds_in(folder, "sample"))
-    passes = {
+def passes_by_title(samples: list[Feeds]) -> dict[str, Any]:
+    stock = tvm.relax.transform
+    return {
         "float32": tvm.transform.Sequential([]),
         "TVM's": tvm.transform.Sequential(
             [stock.DecomposeOpsForInference(), stock.ToMixedPrecision(out_dtype="float32")]
         ),
-        **{title: dp.pipeline(**options) for title, options in ours.items()},
+        **{title: dp.pipeline(**options) for title, options in our_options(samples).items()},
     }
-    for title, apply in passes.items():
-        kernels, written = cost_of_module(module := apply(source))
-        yield title, error_against_float32(module, folder), kernels, f"{written / 1e6:.1f}"
+
+
+def modules(folder: Path) -> Rows:
+    source = dp.from_onnx(folder / "fp32.onnx")
+    passes = passes_by_title(feeds_in(folder, "sample")).values()
+    yield tuple(error_against_float32(apply(source), folder) for apply in passes)
 
 
 def sources(folder: Path) -> Rows:
@@ -117,7 +119,7 @@ def fusions(folder: Path) -> Rows:
 
 TABLES = {
     "files": (files, "Converter", "Error", "Size", "Ops", "Bytes"),
-    "modules": (modules, "Pass", "Error", "Kernels", "MB written"),
+    "modules": (modules, "float32", "TVM's", '`"mixed"`', '`"float16"`'),
     "sources": (sources, "From bfloat16", "PyTorch's bfloat16", "ONNX Runtime's file, repaired"),
     "fusions": (fusions, "Converter", "Nodes", "After ONNX Runtime's optimizer"),
 }
