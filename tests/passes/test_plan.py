@@ -134,6 +134,55 @@ SENSITIVE = {
         {"w": noise(72, 72), "one": np.ones(40)},
         5e-3,
     ),
+    "the same, with as many steps as channels": (
+        "h = MatMul(x, w)  t = Transpose(h)  y = LayerNormalization(t, one)",
+        1000 + noise(1, 72) + noise(72, 72).T[::-1],
+        {"w": noise(72, 72), "one": np.ones(72)},
+        5e-3,
+    ),
+    "a norm of heights that were joined, filtered and activated": (
+        "j = Concat<axis=1>(x, x)  c = Conv(j, w)  r = LeakyRelu(c)  "
+        "y = InstanceNormalization(r, one, one)",
+        1000 + noise(1, 4, 16, 16),
+        {"w": noise(64, 8, 3, 3), "one": np.ones(64)},
+        5e-3,
+    ),
+    "a norm of smoothed readings": (
+        "h = MatMul(x, w)  y = LayerNormalization(h, one)",
+        1000 + noise(4, 72),
+        {"w": np.eye(72) + 1 / 72, "one": np.ones(72)},
+        5e-3,
+    ),
+    "a softmax along time of mixed readings": (
+        "h = MatMul(x, w)  y = Softmax<axis=0>(h)",
+        1000 + noise(40, 72),
+        {"w": noise(72, 72) / 8},
+        1e-3,
+    ),
+    "the peak of filtered readings": (
+        "h = MatMul(x, w)  y = ArgMax<axis=0>(h)",
+        1000 + noise(40, 72),
+        {"w": noise(72, 72) / 8},
+        0,
+    ),
+    "filters that sum to zero": (
+        "c = Conv(x, w)  r = Relu(c)  y = GlobalAveragePool(r)",
+        1000 + noise(1, 8, 16, 16),
+        {"w": noise(64, 8, 3, 3) - noise(64, 8, 3, 3).mean((1, 2, 3), keepdims=True)},
+        0.01,
+    ),
+    "a layer that standardizes ratios near 1": (
+        "h = MatMul(x, w)  y = Add(h, bias)",
+        1 + noise(4, 72) / 1000,
+        {"w": noise(72, 72) * 100, "bias": -100 * noise(72, 72).sum(0)},
+        5e-3,
+    ),
+    "the chance of many steps": (
+        "t = Tanh(x)  a = Add(t, eight)  s = Sigmoid(a)  y = ReduceProd(s)",
+        noise(2000),
+        {"eight": 8},
+        2e-3,
+    ),
     "the angle between near rows": (
         "n = LayerNormalization(x, gain)  t = Transpose(n)  c = MatMul(n, t)  y = Acos(c)",
         noise(1, 64) + noise(8, 64) / 50,
@@ -180,6 +229,26 @@ def test_what_magnifies_rounding_stays_right(route, body, x, constants, atol, ru
     source = parse(f"(float{list(x.shape)} x) => (y) {{ {body} }}", **constants)
     want = dp.evaluate(source, {"x": f32(x)})["y"]
     np.testing.assert_allclose(on_a_device(route(source), x=f32(x)), want, 1e-7, atol)
+
+
+@routes
+@pytest.mark.parametrize("layer", ["MatMul(f, w)", "Mul(f, gain)"])
+def test_readings_that_come_as_integers_may_have_an_offset_too(route, layer, rules_alone):
+    body = f"f = Cast<to=1>(x)  h = {layer}  t = Transpose(h)  y = LayerNormalization(t, one)"
+    constants = {"w": noise(72, 72), "gain": f32(0.01), "one": np.ones(40, "float32")}
+    source = parse(f"(uint8[40,72] x) => (y) {{ {body} }}", **constants)
+    x = (240 + noise(40, 72)).astype("uint8")
+    want = dp.evaluate(source, {"x": x})["y"]
+    assert relative_error(on_a_device(route(source), x=x), want) < 2e-3
+
+
+@pytest.mark.parametrize("activation", ["Clip(h, zero, six)", "PRelu(h, six)", "Max(h, zero)"])
+def test_an_offset_is_followed_no_further_than_the_first_layer(activation, rules_alone):
+    body = f"h = MatMul(x, w)  a = {activation}  s = MatMul(a, v)  y = Softmax<axis=0>(s)"
+    constants = {"w": noise(72, 72), "v": noise(72, 64), "zero": f32(0), "six": f32(6)}
+    source = parse(f"(float[8,72] x) => (y) {{ {body} }}", **constants)
+    report = dp.explain(source, precision="mixed")
+    assert {tensor.after for tensor in report.tensors if tensor.name in "wv"} == {"float16"}
 
 
 @routes

@@ -61,7 +61,7 @@ def _takes_in_all(product: Node, weight: np.ndarray) -> bool:
     above, below = (np.concatenate([(sign * x).max(1) for x in rows]) for sign in (1, -1))
     peaks = np.maximum(above, below)
     if product.op == "matmul":
-        return all(x.all() for x in rows) and peaks.min() * _UNEVEN >= peaks.max()
+        return all(x.all() for x in rows) and peaks.min() >= peaks.max() / _UNEVEN
     # With weights of one sign, a relu could drop an outlier before it meets the other pixels.
     least = np.minimum(above, below).min()
-    return product.attrs["groups"] == 1 and least * _UNEVEN >= peaks.max()
+    return product.attrs["groups"] == 1 and least >= peaks.max() / _UNEVEN

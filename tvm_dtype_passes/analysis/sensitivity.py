@@ -6,7 +6,7 @@ name the ops that make more of it, and say how far back from them the tensors st
 
 import enum
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +19,13 @@ from ..graph.program import Node, Program, Value, reachable
 from ..graph.signatures import Trait
 from .intervals import is_unknown
 from .magnitudes import is_held_by, measure, pieces
-from .typical_sizes import ASSURED, Sizes
+from .typical_sizes import ASSURED, Sizes, terms_of
 
 _LEAST_MASK = 1000
 _MODEST_ANGLE, _MODEST_SCORE = 4, 32  # typical sizes whose rounding a sine or a softmax can bear
 _DWARFS = 16  # times the size of what varies
+_BALANCED = 64  # a filter whose length is this many times its sum drops an offset
+_READINGS = ("int8", "uint8", "int16", "uint16")  # wider integers are ids or masks, as a rule
 
 Steps = list[tuple[Value, Value]]
 Found = Iterable[tuple[Value, str]]  # tensors, each with its reason
@@ -65,10 +67,6 @@ class _Graph:
     def is_constant(self, value: Value) -> bool:
         return value in self.sizes.constants
 
-    def keeps_offsets(self, node: Node) -> bool:
-        count = sum(not self.is_constant(value) for value in node.inputs)
-        return count == 1 and not _is_an_activation(node)
-
     def onward(self, start: Iterable[Value], passes: Callable[[Value], bool]) -> dict[Value, Value]:
         return reachable(start, (step for step in self.flows if passes(step[1])))
 
@@ -81,6 +79,32 @@ class _Graph:
         sums = (node for node in self.having(Trait.SUM) if node.output.is_float)
         orders = ((node, terms) for node in sums for terms in (node.inputs, node.inputs[::-1]))
         return [(node, offset, x) for node, (offset, x) in orders if _is_an_offset(self, offset, x)]
+
+    @functools.cached_property
+    def mixed(self) -> Collection[Value]:
+        """All that follows from a product."""
+        return reachable((n.output for n in self.nodes if n.kind == "product"), self.flows)
+
+    @functools.cached_property
+    def linear(self) -> Collection[Value]:
+        """The inputs, and what follows from them before any layer is activated or normalized."""
+
+        def bends(node: Node) -> bool:
+            is_linear = node.kind != "elementwise" or node.has(Trait.SUM | Trait.DIVISION)
+            is_linear |= node.op in ("multiply", "cast", "batch_norm")
+            is_mixed = any(value in self.mixed for value in node.inputs)
+            return _is_an_activation(node) or (is_mixed and not is_linear)
+
+        steps = [step for step in self.program.flows() if step[1].dtype != "int64"]  # no shapes
+        bent = reachable((node.output for node in self.nodes if bends(node)), steps)
+        starts = (value for value in self.fed if value.is_float or value.dtype in _READINGS)
+        return reachable(starts, (step for step in steps if step[1] not in bent))
+
+    @functools.cached_property
+    def raw_products(self) -> dict[Value, tuple[Node, int]]:
+        """The results of weights on linear tensors, each with its node and its weight's place."""
+        nodes = (n for n in self.nodes if n.kind == "product" and n.output in self.linear)
+        return {n.output: (n, at) for n in nodes for at in (0, 1) if self.is_constant(n.inputs[at])}
 
     @functools.cached_property
     def steps_back(self) -> dict[Reach, Steps]:
@@ -222,29 +246,52 @@ def _raw_differences(graph: _Graph) -> Found:
 
 def _raw_norms(graph: _Graph) -> Found:
     """Find inputs on their way to a norm, whose mean may be far larger than what varies."""
-    raw = graph.through(graph.fed, lambda n: graph.keeps_offsets(n) and n.kind != "product")
-    return _before_centred_norms(n for n in graph.having(Trait.NORM) if n.inputs[0] in raw)
+    norms = (node for node in graph.having(Trait.NORM) if node.op != "rms_norm")
+    raw = (n for n in norms if n.inputs[0] in graph.linear and n.inputs[0] not in graph.mixed)
+    return ((n.inputs[0], f"it leads to {n}, whose terms may nearly cancel") for n in raw)
 
 
 def _raw_products(graph: _Graph) -> Found:
-    """Find the same behind products. A norm takes out their offset, unless it mixes channels."""
-    raw = graph.through(graph.fed, graph.keeps_offsets)
-    products = {node.output: node for node in graph.nodes if node.kind == "product"}
-    behind = graph.through(filter(raw.__contains__, products), graph.keeps_offsets)
+    """Find the same behind products, for each op that ignores an offset of a whole channel."""
 
-    def is_across_channels(norm: Node) -> bool:
-        product = products[behind[x := norm.inputs[0]]]
-        channels = [product.output.shape[i] for i in product_axes.result_axes(product, 1).values()]
-        normalized = [x.shape[axis] for axis in norm.attrs["axes"]]
-        return norm.op == "layer_norm" and normalized == channels[-1:]
+    def keeps_offsets(node: Node) -> bool:  # as a relu does too
+        is_unary = sum(not graph.is_constant(v) for v in node.inputs if v.is_float) == 1
+        is_fresh = _starts_afresh(node) or node.has(Trait.EXPONENTIAL)
+        return (is_unary or node.output in graph.linear) and not is_fresh
 
-    norms = (node for node in graph.having(Trait.NORM) if node.inputs[0] in behind)
-    return _before_centred_norms(node for node in norms if not is_across_channels(node))
+    behind = graph.through(graph.raw_products, keeps_offsets)
+
+    def keeps_their_spread(node: Node) -> bool:
+        """Whether it works across channels whose offsets differ, and so dwarf their rounding."""
+        product, at = graph.raw_products[behind[x := node.inputs[0]]]
+        channels = [product.output.shape[i] for i in product_axes.result_axes(product, at).values()]
+        axes = node.attrs.get("axes", [node.attrs.get("axis")])
+        is_spatial = node.op in ("instance_norm", "group_norm")
+        if is_spatial or [x.shape[axis] for axis in axes] != channels[-1:]:
+            return False
+        # Another axis may be as long as that of the channels.
+        along = {axis for axis, count in enumerate(graph.sizes[x].shape[1:]) if count > 1}
+        gains = np.add(*graph.sizes.relations.column_sums(product, at))
+        are_alike = gains.size and _DWARFS * gains.std() < abs(gains.mean())
+        return not (are_alike or (along and along.isdisjoint(axes)))
+
+    nodes = graph.having(Trait.NORM | Trait.SOFTMAX | Trait.POSITION)
+    nodes = (node for node in nodes if node.op != "rms_norm" and node.inputs[0] in behind)
+    users = {node.inputs[0]: node for node in nodes if not keeps_their_spread(node)}
+    back = ((new, old) for old, new in graph.flows if old in behind)
+    for value, x in reachable(users, back).items():
+        yield value, f"it leads to {users[x]}, whose terms may nearly cancel"
 
 
-def _before_centred_norms(norms: Iterable[Node]) -> Found:
-    centred = (node for node in norms if node.op != "rms_norm")
-    return ((n.inputs[0], f"it leads to {n}, whose terms may nearly cancel") for n in centred)
+def _raw_filters(graph: _Graph) -> Found:
+    """Find filters of inputs whose weights sum to zero, as those of a gradient or a DFT do."""
+    for node, at in graph.raw_products.values():
+        if node.op == "matmul" and node.inputs[1 - at] in graph.mixed:
+            continue  # its terms no longer share one offset, as neighbouring pixels do
+        above, below = graph.sizes.relations.column_sums(node, at)
+        lengths = (above - below) / terms_of(node) ** 0.5
+        if 2 * np.count_nonzero(_BALANCED * np.abs(above + below) < lengths) >= len(lengths):
+            yield from _operands([node], "whose terms may nearly cancel")
 
 
 def _offsets(graph: _Graph) -> Found:
@@ -279,6 +326,7 @@ def _is_an_offset(graph: _Graph, offset: Value, x: Value) -> bool:
         return False
     sizes = np.abs(dtypes.widen(graph.sizes.constants[offset]))
     varies = max(graph.sizes.overall(x), graph.sizes.overall(x, ASSURED))
+    varies = min(varies, 1) if x in graph.raw_products else varies  # its weights may standardize
     is_a_mask = graph.bounds[offset].peak >= 1e8
     return bool(sizes.size and np.median(sizes) > _DWARFS * varies and not is_a_mask)
 
@@ -304,7 +352,7 @@ def _masks(graph: _Graph) -> Found:
 
 
 def _scores(graph: _Graph) -> Found:
-    """Find large operands of exponentials, whose rounding is that share of the result."""
+    """Find large operands of exponentials, and factors of a long product, whose errors add up."""
 
     def is_large(node: Node) -> bool:
         x = node.inputs[0]
@@ -315,7 +363,8 @@ def _scores(graph: _Graph) -> Found:
     exponentials = (n for n in graph.having(Trait.EXPONENTIAL) if not n.has(Trait.ACTIVATION))
     powers = (node for node in graph.nodes if node.op == "power")
     powers = (node for node in powers if graph.bounds[node.inputs[1]].peak > _MODEST_ANGLE)
-    return _operands([*filter(is_large, exponentials), *powers], "and may be large")
+    yield from _operands([*filter(is_large, exponentials), *powers], "and may be large")
+    yield from _operands(node for node in graph.nodes if node.op in ("prod", "cumprod"))
 
 
 def _decisions(graph: _Graph) -> Found:
@@ -373,6 +422,7 @@ RULES = [
     Rule(_integers, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_raw_differences, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_raw_products, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
+    Rule(_raw_filters, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_cancelled_offsets, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_offsets, Reach.NONE, is_exact=True, is_about_bits=True),
     Rule(_norms_before_poles, Reach.TO_ACTIVATION, is_exact=True),
@@ -388,6 +438,7 @@ RULES = [
 ]
 
 
+@np.errstate(all="ignore")  # a weight may be infinite
 def needs_of(
     program: Program, sizes: Sizes, narrowing: Narrowing, trusts_samples: bool
 ) -> Mapping[Value, Need]:
