@@ -340,3 +340,13 @@ def test_relax_stores_only_the_deviations_of_a_norm(size):
     float32, mixed = map(cost_of_module, (dp.from_onnx(source), as_a_module(source)))
     assert float32.bytes_written < 9.5 * 16 * size**2 * 4  # three tensors for each layer
     assert float32.bytes_written - mixed.bytes_written > 3.9 * 16 * size**2 * 2  # four are halved
+
+
+def test_filters_that_sum_to_zero_lose_none_of_a_bfloat16_input():
+    """A file's run-time scale is no power of two, so it would round what bfloat16 holds."""
+    weight = np.sign(noise(72, 72))
+    weight = np.concatenate([weight, -weight]).astype("bfloat16")
+    source = parse("(bfloat16[4,144] x) => (y) { y = MatMul(x, w) }", w=weight)
+    x = (1000 + 4 * noise(4, 144)).astype("bfloat16")
+    want = f32(x) @ f32(weight)
+    assert relative_error(on_a_device(dp.to_onnx(source), x=f32(x)), want) < 1e-3

@@ -422,7 +422,7 @@ RULES = [
     Rule(_integers, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_raw_differences, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_raw_products, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
-    Rule(_raw_filters, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
+    Rule(_raw_filters, Reach.TO_ACTIVATION, is_exact=True),
     Rule(_cancelled_offsets, Reach.TO_ACTIVATION, is_exact=True, is_about_bits=True),
     Rule(_offsets, Reach.NONE, is_exact=True, is_about_bits=True),
     Rule(_norms_before_poles, Reach.TO_ACTIVATION, is_exact=True),
