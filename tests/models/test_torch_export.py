@@ -154,6 +154,10 @@ EXACT = {
         torch.nn.functional.batch_norm(x, x[0], x[1].abs(), x[2], x[3], eps=0.1),
     ]),
     "a number as an operand": (FLOATS, lambda torch, x: [x.copysign(-1.0), x.abs().xlogy(0.3)]),
+    "a remainder by a rounded number": (FLOATS.astype("float16"), lambda torch, x: [
+        y.float() for y in (x % 0.1, x.fmod(0.1), 0.7 % x, x % torch.tensor(0.1))
+    ]),
+    "determinants": (IMAGE, lambda torch, x: [torch.linalg.det(x[..., :3, :3]), x[..., :7].det()]),
     "no axes": (np.array(2.5, "float32"), lambda torch, x: [*x.max(0), x.any(0)]),
     "any and all": (FLOATS, lambda torch, x: [
         x[:0].any(), x[:0].all(0), x[x > 9].any(), (x[x > 9] < 0).all(), x.relu().any(()),
@@ -283,9 +287,18 @@ OF_ANY_HEIGHT = {
     "moments": lambda torch, x: [torch.nn.functional.group_norm(x, 2), *torch.var_mean(x)],
     "a resize": lambda torch, x: [resized(torch, x, "bilinear", scale_factor=1.1)],
     "a mask": lambda torch, x: [x[x > 0].sum()],
+    "a large correction": lambda torch, x: [
+        x.var(2, correction=7),
+        *torch.var_mean(x, 1, correction=5),
+    ],
+    "a size as a factor": lambda torch, x: [
+        x.add(x, alpha=x.shape[2]),
+        x[0, 0].addmm(x[0, 1], torch.eye(6), alpha=x.shape[2], beta=1 / x.shape[2]),
+    ],
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize("case", OF_ANY_HEIGHT)
 def test_nothing_is_kept_of_the_examples_size(torch, case):
     network, sizes = module_of(torch, OF_ANY_HEIGHT[case]), [{2: torch.export.Dim.DYNAMIC}]
@@ -297,11 +310,55 @@ def test_nothing_is_kept_of_the_examples_size(torch, case):
             np.testing.assert_allclose(got, want.numpy(), 1e-5, 1e-5, strict=True)
 
 
-def test_an_adaptive_max_pool_of_any_height_is_refused(torch):
-    network, sizes = torch.nn.AdaptiveMaxPool2d(2), [{1: torch.export.Dim.DYNAMIC}]
-    program = torch.export.export(network, (torch.ones(1, 8, 6),), dynamic_shapes=sizes)
-    with pytest.raises(dp.Error, match="adaptive max pool of a symbolic size"):
-        dp.from_exported_program(program)
+def aligned(torch, x, mode):
+    return resized(torch, x, mode, size=x.shape[2:], align_corners=True)
+
+
+def antialiased(torch, x):
+    return resized(torch, x, "bilinear", scale_factor=0.5, antialias=True)
+
+
+def with_harmless_guards(torch, x):
+    y = torch.nn.functional.conv2d(x.permute(2, 1, 0, 3), torch.ones(1, 4, 1, 1))
+    return torch.isin(x.round(), x[0, 0, :, 0].round()) * y.median(0).values.sum()
+
+
+# A function, the heights that it must get right, and those that it must refuse.
+DECOMPOSED = {
+    "a branch": (antialiased, (6, 20), (7, 13)),
+    "a fixed window": (lambda torch, x: torch.nn.AdaptiveMaxPool2d(2)(x), (12,), (8, 13)),
+    "strides": (lambda torch, x: x.as_strided((2,), (400,)), (9, 20), (8,)),
+    "a squeeze": (lambda torch, x: x.squeeze().softmax(2), (2, 13), (1,)),
+    "aligned lines": (lambda torch, x: aligned(torch, x[..., 0], "linear"), (2, 13), (1,)),
+    "aligned cubics": (lambda torch, x: aligned(torch, x, "bicubic"), (2, 13), (1,)),
+    "harmless guards": (with_harmless_guards, (1, 2, 16, 60), ()),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "route"),
+    [*((case, "") for case in DECOMPOSED), *(("a branch", x) for x in ("saved", "late", "again"))],
+)
+def test_what_a_decomposition_assumes_is_tested(torch, case, route, tmp_path):
+    function, right, refused = DECOMPOSED[case]
+    program = torch.export.export(
+        module_of(torch, function),
+        (torch.ones(2, 4, 12, 6),),
+        dynamic_shapes=[{2: torch.export.Dim.DYNAMIC}],
+        prefer_deferred_runtime_asserts_over_guards=route == "late",
+    )
+    if route == "saved":
+        torch.export.save(program, tmp_path / "program.pt2")
+        program = torch.export.load(tmp_path / "program.pt2")
+    if route == "again":
+        sources.read(program)
+    imported = sources.read(program)
+    for x in (torch.randn(2, 4, height, 6) for height in right):
+        got = dp.evaluate(imported, {"x": x})["output_0"]
+        np.testing.assert_allclose(got, function(torch, x).double(), 1e-5, 1e-5, strict=True)
+    for height in refused:
+        with pytest.raises(dp.Error, match=r"only for sizes with .*x\.shape\[2\]"):
+            dp.evaluate(imported, {"x": torch.ones(2, 4, height, 6)})
 
 
 CONDITIONS = {

@@ -31,7 +31,7 @@ from .decompositions import OPSET, TRANSLATIONS, UNTRUSTED, decomposed
 from .dimensions import merge_equal_sizes, name_dimensions, with_derived_sizes
 from .eager_runs import runtimes_of
 from .precision import OUR_CAST, calls, compute_as_pytorch
-from .size_assumptions import assumption_checks
+from .size_assumptions import assumption_checks, keeping_guards
 from .untranslated import unsupported_ops
 
 _UNTRANSLATED = re.compile(r"No ONNX function found for .*?op='(.*?)', overload='(.*?)'")
@@ -39,7 +39,7 @@ _UNTRANSLATED = re.compile(r"No ONNX function found for .*?op='(.*?)', overload=
 
 def read(exported: ExportedProgram, shapes: Shapes | None = None) -> Program:
     """The model as a program, with its own dtypes and names. `shapes` fixes inputs' dimensions."""
-    with _quietly():
+    with _quietly(), keeping_guards(exported):
         translated = _translated(exported)
     model, graph = translated.model, translated.model.graph
     if any(node.op_type == "CumProd" for node in graph.all_nodes()):
@@ -103,10 +103,6 @@ def _translated(exported: ExportedProgram) -> Any:
             reason = f"PyTorch's ONNX exporter has no translation of {'.'.join(missing.groups())}"
         note = unsupported_note(unsupported_ops(core) if core else ())
         raise Error(f"the program cannot be imported: {reason}{note}") from error
-    finally:  # the exporter leaves sizes pending, and then the program cannot be traced again
-        mode = torch._guards.detect_fake_mode([x.meta.get("val") for x in exported.graph.nodes])
-        if mode and mode.shape_env:
-            mode.shape_env.pending_fresh_unbacked_symbols.clear()
 
 
 def _trace_again_only_if_needed(core: ExportedProgram) -> None:

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...errors import Error, require
 from ..onnx.converters import CONVERTERS
+from .size_assumptions import assume_not_one
 
 OPSET = 20
 
@@ -74,7 +75,10 @@ def _by_reference(is_needed: Callable[..., bool], *ops: Any) -> None:
 
     @_decomposes_each(*ops)
     def rule(op: Any, *arguments: Any, **keywords: Any) -> Any:
-        return _REFERENCES[op](*arguments, **keywords) if is_needed(*arguments) else NotImplemented
+        is_symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in keywords.values())
+        if is_symbolic or is_needed(*arguments):  # in ONNX a factor is a constant
+            return _REFERENCES[op](*arguments, **keywords)
+        return NotImplemented
 
 
 # The exporter normalizes by the running statistics even where the batch's are asked for. In float64
@@ -231,6 +235,10 @@ def _addbmm(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     return x.addmm(a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
+# Left whole. It would become an op with three results, to which the exporter gives one.
+_RULES[aten.linalg_det.default] = lambda x: NotImplemented
+
+
 @_decomposes(aten.sign.default)
 def _sign(x: Tensor) -> Any:
     """PyTorch's sign of NaN is 0, and ONNX's is NaN."""
@@ -267,9 +275,23 @@ def _floor_divide(a: Any, b: Any) -> Tensor:
     return _divide(a, b, "floor")
 
 
+def _alike(*operands: Any) -> list[Tensor]:
+    """Both in the result's dtype. A remainder, unlike other ops, rounds a number to 16 bits."""
+    dtype = torch.result_type(*operands)
+    return [
+        x.to(dtype) if torch.is_tensor(x) else torch.scalar_tensor(x, dtype=dtype) for x in operands
+    ]
+
+
+@_decomposes(aten.fmod.Tensor, aten.fmod.Scalar)
+def _fmod(a: Tensor, b: Any) -> Any:
+    is_alike = torch.is_tensor(b) and a.dtype == b.dtype
+    return NotImplemented if is_alike else torch.fmod(*_alike(a, b))
+
+
 @_decomposes(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def _remainder(a: Any, b: Any) -> Tensor:
-    a, b, dtype = _promoted(a, b)
+    a, b, dtype = _promoted(*_alike(a, b))
     return torch.where(_is_past_floor(a, b), a.fmod(b) + b, a.fmod(b)).to(dtype)
 
 
@@ -364,9 +386,19 @@ def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 def _moments(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     """The exporter would divide by a symbolic count in float64, whatever the dtype of the sum."""
     axes = dim or list(range(x.dim()))
-    if all(isinstance(x.shape[axis], int) for axis in axes):
+    if all(isinstance(x.shape[axis], int) for axis in axes) and (correction or 0) <= 1:
         return NotImplemented
     return x.var(axes, correction=correction, keepdim=keepdim), x.mean(axes, keepdim)
+
+
+@_decomposes(aten.var.correction)
+def _variance(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """PyTorch divides by 0 where the correction passes the count, and the exporter by less."""
+    if correction is None or correction <= 1:
+        return NotImplemented
+    count = torch.ones_like(x, dtype=torch.int64).sum(dim, keepdim).double()
+    spread = _widened(x).var(dim, correction=0, keepdim=keepdim)
+    return (spread * count / (count - correction).clamp(min=0)).to(x.dtype)
 
 
 @_decomposes(aten.sort.stable)
@@ -394,6 +426,7 @@ def _median(x: Tensor) -> Tensor:
 def _squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     dropped = {axis % max(x.dim(), 1) for axis in axes}
     ones = {axis for axis in dropped if x.dim() and statically_known_true(x.shape[axis] == 1)}
+    assume_not_one(*(size for axis, size in enumerate(x.shape) if axis in dropped - ones))
     return x.view([size for axis, size in enumerate(x.shape) if axis not in ones])
 
 
@@ -405,7 +438,7 @@ def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 @_decomposes(aten.slice.Tensor)
 def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     """A table cut to a symbolic length. ONNX's Slice would hide a length that passes its end."""
-    size, start = x.shape[dim], start or 0
+    size, start = x.shape[dim], 0 if start is None else start
     is_cut = isinstance(size, int) and isinstance(end, torch.SymInt) and step == 1
     if not is_cut or not all(map(statically_known_true, (start >= 0, end >= start, size >= end))):
         return NotImplemented
@@ -479,7 +512,7 @@ def _under(indices: Tensor, source: Tensor) -> Tensor:
 
 @_decomposes_each(aten.scatter.src, aten.scatter_add.default)
 def _scatter(op: Any, x: Tensor, dim: int, indices: Tensor, source: Tensor) -> Any:
-    if source.numel() == indices.numel():
+    if statically_known_true(source.numel() == indices.numel()):
         return NotImplemented
     return op(x, dim, indices, _under(indices, source))
 
@@ -489,7 +522,8 @@ def _scatter_reduce(
     x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Any:
     """The exporter takes a mean for an assignment, and starts a maximum above -inf."""
-    if include_self and reduce != "mean" and source.numel() == indices.numel():
+    is_whole = statically_known_true(source.numel() == indices.numel())
+    if include_self and reduce != "mean" and is_whole:
         return NotImplemented
     source = _under(indices, source)
     if not include_self:
@@ -543,22 +577,11 @@ def _average_pool(
     return (sums / divisor).to(x.dtype)
 
 
-def _has_fixed_windows(x: Tensor, sizes: Sequence[int]) -> bool:
-    """Whether an adaptive pool's windows suit all sizes. The exporter keeps the example's."""
-    pairs = zip(x.shape[-len(sizes) :], sizes)
-    return all(type(a) is type(b) is int or statically_known_true(a == b) for a, b in pairs)
-
-
-@_decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def _adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> Any:
-    is_fixed = _has_fixed_windows(x, sizes) or all(statically_known_true(n == 1) for n in sizes)
-    require(is_fixed, "an adaptive max pool of a symbolic size must have the output size 1")
-    return NotImplemented
-
-
 @_decomposes(aten._adaptive_avg_pool2d.default)
 def _adaptive_average_pool_2d(x: Tensor, sizes: Sequence[int]) -> Any:
-    if _has_fixed_windows(x, sizes):
+    """Pool a symbolic size by masks. The exporter's windows would suit only the example's."""
+    pairs = zip(x.shape[-2:], sizes)
+    if all(type(a) is type(b) is int or statically_known_true(a == b) for a, b in pairs):
         return NotImplemented
     y = _widened(x)
     for count in reversed(sizes):  # each turn pools the last axis, and swaps the two
@@ -602,12 +625,22 @@ def _linear(x: Tensor, sizes: Any, align_corners: bool, factors: Any) -> Any:
         return NotImplemented
     # A fraction would reach ONNX as float32, which can change the size.
     counts = sizes or [torch.sym_int(size * factor) for size, factor in zip(x.shape[2:], factors)]
+    if align_corners:  # which divides by one less
+        assume_not_one(*counts)
     scales = list(factors or [None] * len(counts))
     for axis, factor in enumerate(factors or ()):
         if 1 < factor < 2:  # this has no branch, since a size may be symbolic
             grows = torch.sym_min(counts[axis] - x.shape[axis + 2], 1)
             scales[axis] = factor * grows + (1 - grows)
     return torch._decomp.decompositions._upsample_linear(x, counts, align_corners, scales)
+
+
+@_decomposes(aten.upsample_bicubic2d.vec)
+def _cubic(x: Tensor, sizes: Any, align_corners: bool, factors: Any) -> Tensor:
+    y = torch._decomp.decompositions.upsample_bicubic2d_vec(x, sizes, align_corners, factors)
+    if align_corners:
+        assume_not_one(*y.shape[2:])
+    return y
 
 
 @_decomposes(aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)

@@ -1,9 +1,12 @@
 """Tests at run time what a program assumed of its sizes, such as `n % 2 == 0` for a branch.
 
 PyTorch states each as a Python expression, its "guard". That is translated, and never executed.
+A program has guards of its own, and gains more when it is traced again to be decomposed.
 """
 
 import ast
+import contextlib
+import dataclasses
 import functools
 import itertools
 import re
@@ -13,6 +16,7 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuard
 from torch.utils._pytree import keystr, tree_leaves_with_path
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -24,13 +28,42 @@ from ...graph.program import Node, Value
 from ..onnx.converters.operands import entries, sizes
 
 _SIZE = re.compile(r"\.size\(\)\[(\d+)\]")
+_SYMBOL = re.compile(r"\bs\d+\b")
 _OF_MEMORY = re.compile(r"\.(stride|storage_offset)\(")  # a feed's layout does not matter to us
+# Where a guard was made, as "file:function". The harmless ones chose between two ways to the same
+# values: a view or a copy, an order of strides, a kernel or an algorithm.
+_DECOMPOSITION = re.compile(r"torch\W(_decomp|_refs|decompositions|size_assumptions)\b")
+_HARMLESS = re.compile(r"torch\W_prims_common\b|:(_reshape_view_helper\w*|conv|isin)$")
 
 
 def user_inputs(exported: ExportedProgram) -> list[Any]:
     """List the arguments that a caller passes: tensors, sizes and constants."""
     specs = exported.graph_signature.input_specs
     return [spec.arg for spec in specs if spec.kind.name == "USER_INPUT"]
+
+
+@contextlib.contextmanager
+def keeping_guards(exported: ExportedProgram) -> Iterator[None]:
+    """Let the program be traced again, with what that assumes left where we look for it."""
+    sizes = _shape_env(exported)
+    before = sizes.settings
+    sizes.settings = dataclasses.replace(before, prefer_deferred_runtime_asserts_over_guards=False)
+    try:
+        yield
+    finally:
+        sizes.settings = before
+        sizes.pending_fresh_unbacked_symbols.clear()  # or it could not be traced a third time
+
+
+def assume_not_one(*assumed: Any) -> None:
+    """Add the guards that PyTorch leaves out, since it takes a symbolic size for 2 or more."""
+    for node in (size.node for size in assumed if isinstance(size, torch.SymInt)):
+        sizes = node.shape_env
+        sizes.guards.append(ShapeGuard(sympy.Ne(node.expr, 1), sizes._get_sloc(), False))
+
+
+def _shape_env(exported: ExportedProgram) -> Any:
+    return torch.export.exported_program._get_shape_env(exported.graph_module) or ShapeEnv()
 
 
 def assumption_checks(exported: ExportedProgram, inputs: list[Value]) -> list[Node]:
@@ -40,13 +73,19 @@ def assumption_checks(exported: ExportedProgram, inputs: list[Value]) -> list[No
     with Builder() as builder:
         variables: dict[str, Value] = {}
         expected: list[tuple[Any, Value]] = []
+        names: dict[str, str] = {}
         for name, value in by_name.items():
             _require_ranges(exported, value, examples.get(name))
             for key, size, actual in _symbolic_sizes(value, examples.get(name)):
-                variables[key] = actual
+                variables[key], names[key] = actual, key
+                names.setdefault(str(size.node.expr), key)
                 expected.append((size.node.expr, actual))
-        conditions = [*_relations(expected, variables), *_assertions(exported, variables)]
-        for condition in dict.fromkeys([*conditions, *_guards(exported)]):
+        conditions = list(_relations(expected, variables))
+        for claim in (*_assertions(exported), *_decompositions_guards(exported)):
+            if all(symbol.name in variables for symbol in claim.free_symbols):
+                conditions.append(PythonPrinter().doprint(claim))
+        named = (_SYMBOL.sub(lambda s: names.get(s[0], s[0]), text) for text in conditions)
+        for condition in dict.fromkeys([*named, *_guards(exported)]):
             _require(condition, variables)
         return builder.finish(inputs, []).nodes
 
@@ -83,14 +122,26 @@ def _relations(expected: list[tuple[Any, Value]], variables: dict[str, Value]) -
             yield f"{names[actual]} == {PythonPrinter().doprint(size)}"
 
 
-def _assertions(exported: ExportedProgram, variables: Mapping[str, Value]) -> Iterator[str]:
-    """Yield the graph's assertions on the inputs' sizes, to which PyTorch may defer a guard."""
+def _assertions(exported: ExportedProgram) -> Iterator[Any]:
+    """Yield the graph's assertions on sizes, to which PyTorch may defer a guard."""
     target = torch.ops.aten._assert_scalar.default
     for node in exported.graph.find_nodes(op="call_function", target=target):
-        claim = getattr(node.args[0], "meta", {}).get("val")
-        condition = claim.node.expr if isinstance(claim, torch.SymBool) else sympy.true
-        if all(symbol.name in variables for symbol in condition.free_symbols):
-            yield PythonPrinter().doprint(condition)
+        if isinstance(claim := getattr(node.args[0], "meta", {}).get("val"), torch.SymBool):
+            yield claim.node.expr
+
+
+def _decompositions_guards(exported: ExportedProgram) -> Iterator[Any]:
+    """Yield the guards on which a decomposition branched, and those that fix a size at a number.
+
+    The rest only served to find the strides of a result, and would refuse sizes that work.
+    """
+    sizes = _shape_env(exported)
+    for guard in sizes.guards:
+        frame = guard.sloc.framework_loc
+        origin = f"{frame.filename}:{frame.name}" if hasattr(frame, "filename") else ""
+        fixes = isinstance(guard.expr, sympy.Eq) and any(x.is_number for x in guard.expr.args)
+        if (fixes or _DECOMPOSITION.search(origin)) and not _HARMLESS.search(origin):
+            yield sizes.replace(guard.expr)
 
 
 def _guards(exported: ExportedProgram) -> Iterator[str]:
