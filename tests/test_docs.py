@@ -54,9 +54,9 @@ def table_rows(page):
 
 
 def test_the_headline_figures_are_those_of_the_accuracy_page():
-    errors = {}
-    for model, converter, error, *_ in table_rows("accuracy.md"):
-        errors.setdefault((model, converter), error)  # a file's, where there is a module's too
+    rows = list(table_rows("accuracy.md"))
+    errors = {(model, converter): error for model, converter, error, *_ in rows}  # of the files
+    errors |= {(row[0], "TVM's"): row[2] for row in rows if len(row) == 5}  # of the modules
     headline = {model: cells for model, *cells in table_rows("README.md")}
     for model in "MiniLM", "flan-t5-small", "ResNet-50":
         converters = '`"mixed"`', "TVM's", "ONNX Runtime"
