@@ -110,3 +110,19 @@ def test_the_opset_does_not_rise_past_a_kernel_that_the_model_needs():
     model = dp.to_onnx(source, precision="float16", samples=[{"x": x}])
     (got,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     np.testing.assert_array_equal(got, [6] * 4)
+
+
+@pytest.mark.parametrize("precision", ["mixed", "float16"])
+def test_a_classifier_that_imports_no_standard_opset(precision):
+    source = onnx.parser.parse_model(
+        """<ir_version: 3, opset_import: ["ai.onnx.ml": 1]>
+        classify (float[3,2] x) => (int64[3] label, float[3,2] scores) {
+            label, scores = ai.onnx.ml.LinearClassifier<
+                classlabels_ints = [0, 1], coefficients = [1., 2., 2., 1.], intercepts = [0., 0.]
+            >(x)
+        }"""
+    )
+    feeds = {"x": np.float32([[1, 2], [3, 1], [0, 4]])}
+    converted = dp.to_onnx(source, precision=precision, samples=[feeds], keep_io=True)
+    label, scores = onnxruntime.InferenceSession(converted.SerializeToString()).run(None, feeds)
+    assert (label.tolist(), scores.tolist()) == ([0, 1, 0], [[5, 4], [5, 7], [8, 4]])

@@ -30,6 +30,10 @@ _FAILURES = RuntimeError, ValueError, InferenceError, version_converter.ConvertE
 def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     """A copy in a later opset, or an `Error`. Large weights had best be inputs meanwhile."""
     require(not model.functions, "ONNX's version converter does not convert functions")
+    if all(part.domain not in ("", "ai.onnx") for part in (*model.opset_import, *model.graph.node)):
+        raised = copy.copy(model)  # as a classifier of ai.onnx.ml, it has nothing to convert
+        raised.opset_import.append(helper.make_opsetid("", opset))
+        return raised
     old = opset_of(model)
     try:
         draft = infer_shapes(model)
