@@ -5,20 +5,17 @@ inside it one dtype, so that runtimes still fuse it.
 """
 
 import dataclasses
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from ..graph.builder import constant
 from ..graph.casts import is_copy
-from ..graph.program import Graph, Node, Program, Value
+from ..graph.program import Consumers, Graph, Node, Program, Value
 from ..graph.signatures import Scaling
 from ..reference.interpreter import compute
 from ..reference.kernels import KERNELS
 from .norm_patterns import Norm, norm_ending_at
-
-Consumers = Mapping[Value, list[Node]]
 
 _PROBES = np.concatenate([np.linspace(-8, 8, 33), [-1e9, -1e4, -100, -0.1, 0.1, 100, 1e4, 1e9]])
 _GATED = {name: KERNELS[name](_PROBES.clip(-500)) for name in ("gelu", "silu")}

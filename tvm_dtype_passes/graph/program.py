@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -211,6 +211,9 @@ class Node:
         return [*self.inputs, *inner, *(v for region in self.regions for v in region.outputs)]
 
 
+Consumers: TypeAlias = Mapping[Value, list[Node]]
+
+
 @dataclass(eq=False, repr=False)
 class Graph:
     """A function or a branch. Nodes stand in order, and a branch may read its parents' values.
@@ -236,6 +239,10 @@ class Graph:
     def fed(self) -> list[Value]:
         """The inputs whose values we do not know."""
         return [value for value in self.inputs if not value.load]
+
+    @property
+    def takes_tuples(self) -> bool:
+        return any(part is not None for part in self.input_layout)
 
     def __post_init__(self) -> None:
         if not self.input_layout:

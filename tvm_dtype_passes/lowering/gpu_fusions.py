@@ -1,13 +1,11 @@
 """Puts a barrier in the way of each fusion that Relax's stock GPU schedules cannot handle."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from ..graph.builder import in_role, op, repeat
+from ..graph.builder import op, repeat
 from ..graph.plan import Plan
-from ..graph.program import Node, Program, Role, Value
+from ..graph.program import Consumers, Node, Program, Role, Value
 from ..graph.signatures import Trait
-
-Consumers = Mapping[Value, list[Node]]
 
 
 def block_faulty_fusions(program: Program) -> Program:
@@ -55,6 +53,4 @@ def with_barrier(node: Node, x: Value) -> Value:
 
 
 def _behind_barrier(node: Node, x: Value) -> list[Value]:
-    with in_role(Role.BLOCKER):
-        stored = op.barrier(x)
-    return repeat(node, [stored], [node.output.dtype])
+    return repeat(node, [op.barrier(x)], [node.output.dtype])

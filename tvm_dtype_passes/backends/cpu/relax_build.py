@@ -65,12 +65,12 @@ def build(program: Program, target: Any) -> Library:
         return tvm.compile(module.clone(), target, relax_pipeline=_lower)
 
     executable, exchange = compile(), Exchange(program, has_new_results=True)
-    name, layout, memory = program.entry, program.main.input_layout, allocator(program)
+    name, main, memory = program.entry, program.main, allocator(program)
+    layout, takes_tuples = main.input_layout, main.takes_tuples
 
     def load() -> Entry:
         function = relax.VirtualMachine(executable, tvm.cpu(), memory)[name]
-        is_flat = all(part is None for part in layout)
-        return function if is_flat else lambda *tensors: function(*nest(layout, tensors))
+        return (lambda *tensors: function(*nest(layout, tensors))) if takes_tuples else function
 
     # A VM notes each constant's scope in its executable, which then warns of each at every load.
     return Library(executable, target, load, exchange, rebuild=compile)

@@ -54,7 +54,8 @@ def _build(program: Program, target: Any) -> Library:
         exchange = Exchange(program, has_new_results=needs_vm)
         if needs_vm:
             executable, memory = relay.vm.compile(module, target), allocator(program)
-            load = functools.partial(_vm_entry, executable, memory, program.main.input_layout)
+            layout = program.main.input_layout if program.main.takes_tuples else None
+            load = functools.partial(_vm_entry, executable, memory, layout)
             return Library(executable.mod, target, load, exchange)
         factory = relay.build(module, target)
     weights = [value.is_known for value in program.main.inputs]
@@ -103,23 +104,22 @@ def _op_attribute(name: str, key: str, value: Any) -> Iterator[None]:
 def _needs_vm(program: Program) -> bool:
     """Whether it has control flow, tuple inputs or symbolic shapes, unlike the graph executor."""
     return (
-        any(part is not None for part in program.main.input_layout)
+        program.main.takes_tuples
         or any(node.kind == "control" or node.op == "relay.call_extern" for node in program.walk())
         or not all(dims.is_static(value.shape) for value in program.values())
     )
 
 
-def _vm_entry(executable: Any, memory: str, layout: tuple[Tree[None], ...]) -> Entry:
+def _vm_entry(executable: Any, memory: str, layout: tuple[Tree[None], ...] | None) -> Entry:
     machine = VirtualMachine(executable, tvm.cpu(), memory)
     feed, invoke = machine.module["set_input"], machine.module["invoke"]
     held: list[Any] = [None]
-    is_flat = all(part is None for part in layout)
 
     def entry(*inputs: Any) -> Any:  # `machine.invoke` spends 20 µs on each input
         # The VM reads a tensor where it lies, and small feeds come in the same ones each time.
         if len(inputs) != len(held) or not all(map(operator.is_, inputs, held)):
             held[:] = [None]
-            feed("main", *(inputs if is_flat else arguments(layout, inputs, tuple_object)))
+            feed("main", *(arguments(layout, inputs, tuple_object) if layout else inputs))
             held[:] = inputs
         return invoke("main")
 

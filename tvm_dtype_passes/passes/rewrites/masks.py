@@ -6,11 +6,10 @@ from collections.abc import Container
 import numpy as np
 
 from ... import dtypes
-from ...analysis.patterns import Consumers
 from ...graph.builder import constant, once, op, repeat
 from ...graph.casts import cast, is_copy
 from ...graph.plan import Plan
-from ...graph.program import Node, Program, Value, back_edges, edges, reachable
+from ...graph.program import Consumers, Node, Program, Value, back_edges, edges, reachable
 from ...graph.signatures import Scaling, Trait
 
 MASK = 24576.0  # two of them and a score still fit
